@@ -1,0 +1,25 @@
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Engines start several times faster from cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup lint test test-quick
+.NOTPARALLEL:
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml scripts/setup-vllm.sh
+	scripts/setup-vllm.sh
+	touch $@
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-quick: setup
+	$(BIN)/pytest -m "not (slow or engine or rig or sglang or rdma or gpu)"
+
+test: setup
+	$(BIN)/pytest -m "not (sglang or rdma)"

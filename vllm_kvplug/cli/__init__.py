@@ -1,0 +1,1 @@
+"""The `kvplug` command, one file a subcommand."""

@@ -1,0 +1,24 @@
+"""The `kvplug` entry point. Commands import what is heavy only when they run."""
+
+import sys
+
+import typer
+
+from vllm_kvplug.errors import ConfigError, KVPlugError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+bench = typer.Typer(no_args_is_help=True, help="Measure this host.")
+app.add_typer(bench, name="bench")
+
+
+@app.callback()
+def kvplug() -> None:
+    """A KV cache for hybrid models on vLLM and SGLang."""
+
+
+def main() -> None:
+    try:
+        app()
+    except KVPlugError as error:
+        print(f"kvplug: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,79 @@
+"""Keys: a BLAKE3 chain over a request's tokens, from a root that covers all else.
+
+Keys reach storage tiers, so the derivation is a stored format: see docs/formats.md.
+"""
+
+import json
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, NewType
+
+from blake3 import blake3
+
+Key = NewType("Key", bytes)
+KEY_BYTES = 32
+
+
+def derive_key(*facts: object) -> Key:
+    """A key that covers `facts`, which are JSON values."""
+    text = json.dumps(["kvplug/1", *facts], sort_keys=True, separators=(",", ":"))
+    return Key(blake3(text.encode()).digest())
+
+
+class Extra(NamedTuple):
+    """Something beside token ids that decides the KV of some tokens, such as an image."""
+
+    tokens: range
+    digest: Key
+
+
+class Chain:
+    """The keys of one growing token sequence. Each chunk is hashed once.
+
+    `tokens` is read, never copied, and may only be appended to. With `lookahead_tokens`, a key
+    also covers that many tokens past its position, as a draft layer's KV does.
+    """
+
+    def __init__(
+        self,
+        root: Key,
+        tokens: Sequence[int],
+        chunk_tokens: int,
+        extras: Iterable[Extra] = (),
+        lookahead_tokens: int = 0,
+    ) -> None:
+        self._keys = [root]
+        self._tokens = tokens
+        self._extras = tuple(extras)
+        self._lookahead_tokens = lookahead_tokens
+        self.chunk_tokens = chunk_tokens
+
+    @property
+    def last_position(self) -> int:
+        """The deepest position that has a key."""
+        return max(len(self._tokens) - self._lookahead_tokens, 0)
+
+    def keys(self, position: int) -> list[Key]:
+        """The root, then the key of each whole chunk before `position`."""
+        depth = position // self.chunk_tokens
+        for next_depth in range(len(self._keys), depth + 1):
+            self._keys.append(self._hash(b"chunk", next_depth - 1, next_depth * self.chunk_tokens))
+        return self._keys[: depth + 1]
+
+    def point_key(self, position: int) -> Key:
+        """The key of the resume point that continues at `position`."""
+        depth = position // self.chunk_tokens
+        if depth >= len(self._keys):
+            self.keys(position)
+        return self._hash(b"point", depth, position)
+
+    def _hash(self, role: bytes, parent_depth: int, position: int) -> Key:
+        if position > self.last_position:
+            raise ValueError(f"position {position} is past the known tokens")
+        start, stop = parent_depth * self.chunk_tokens, position + self._lookahead_tokens
+        hasher = blake3(self._keys[parent_depth] + role + (stop - start).to_bytes(4, "little"))
+        hasher.update(array("I", self._tokens[start:stop]).tobytes())
+        for extra in self._extras:
+            if extra.tokens.start < stop and start < extra.tokens.stop:
+                hasher.update(extra.tokens.start.to_bytes(8, "little") + extra.digest)
+        return Key(hasher.digest())

@@ -1,0 +1,1 @@
+"""Geometry, page layouts, and the map from tokens to rows of pages. Pure."""

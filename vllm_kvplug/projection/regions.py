@@ -1,0 +1,109 @@
+"""The projection: a token range and a block table give the rows of one rank's pages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vllm_kvplug.errors import GeometryError
+from vllm_kvplug.projection.geometry import Group, GroupKind
+from vllm_kvplug.projection.layout import PageLayout
+
+NULL_BLOCK = 0
+"""The engine's placeholder for a column with no data. It is never read or written."""
+
+
+class Span(NamedTuple):
+    """Adjacent rows of one page, and where they lie in each lane of a slot."""
+
+    page: int
+    page_row: int
+    slot_row: int
+    rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Some or all of a slot's rows, placed in pages."""
+
+    spans: tuple[Span, ...]
+    slot_rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Projector:
+    """Projects tokens onto the pages that one rank holds for one group."""
+
+    group: Group
+    layout: PageLayout
+    dcp_rank: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.dcp_rank < self.group.dcp:
+            raise GeometryError(f"rank {self.dcp_rank} is outside DCP {self.group.dcp}")
+        if self.group.rows_per_block % self.layout.rows_per_page:
+            raise GeometryError(
+                f"a {self.group.kind} block of {self.group.rows_per_block:,} rows is not made of "
+                f"whole pages of {self.layout.rows_per_page:,} rows"
+            )
+
+    def check(self, table: Sequence[int], tokens: range) -> None:
+        """Refuse `tokens` unless each lies in a real block and no row is split."""
+        if not 0 <= tokens.start <= tokens.stop:
+            raise GeometryError(f"tokens [{tokens.start}, {tokens.stop}) are not a range")
+        step = self.group.position_step_tokens
+        if tokens.start % step or tokens.stop % step:
+            raise GeometryError(
+                f"tokens [{tokens.start}, {tokens.stop}) split a row of {step:,} tokens"
+            )
+        columns = self.group.columns(tokens)
+        if columns.stop > len(table):
+            raise GeometryError(
+                f"tokens [{tokens.start}, {tokens.stop}) need {columns.stop} blocks, "
+                f"and the block table is short: it has {len(table)}"
+            )
+        blocks = self.layout.pages // self._pages_per_block
+        for column in columns:
+            if not NULL_BLOCK < table[column] < blocks:
+                raise GeometryError(
+                    f"column {column} of the block table is block {table[column]}, "
+                    f"which is not between 1 and {blocks - 1}"
+                )
+
+    def project(self, table: Sequence[int], stored: range, only: range | None = None) -> Region:
+        """Place a slot that holds the tokens `stored`, or just those of them in `only`."""
+        tokens = stored
+        if only is not None:
+            start = max(stored.start, only.start)
+            tokens = range(start, max(start, min(stored.stop, only.stop)))
+        self.check(table, tokens)
+        if self.group.kind is GroupKind.STATE:
+            return Region(tuple(Span(table[c], 0, 0, 1) for c in self.group.columns(tokens)), 1)
+        spans = self._spans(table, self._row(tokens.start), self._row(tokens.stop), stored.start)
+        return Region(spans, self.group.rows_in(stored, self.dcp_rank))
+
+    def rest_of_block(self, table: Sequence[int], position: int) -> tuple[Span, ...]:
+        """The rows from `position` to the end of its block, if it lies inside one."""
+        rest_tokens = -position % self.group.tokens_per_block
+        if self.group.kind is GroupKind.STATE or not rest_tokens:
+            return ()
+        return self.project(table, range(position, position + rest_tokens)).spans
+
+    @property
+    def _pages_per_block(self) -> int:
+        return self.group.rows_per_block // self.layout.rows_per_page
+
+    def _row(self, position: int) -> int:
+        return self.group.rows_before(position, self.dcp_rank)
+
+    def _spans(self, table: Sequence[int], row: int, stop: int, origin: int) -> tuple[Span, ...]:
+        rows_per_page, pages_per_block = self.layout.rows_per_page, self._pages_per_block
+        first_slot_row = self._row(origin)
+        spans = []
+        while row < stop:
+            page, page_row = divmod(row, rows_per_page)
+            column, page_in_block = divmod(page, pages_per_block)
+            rows = min(rows_per_page - page_row, stop - row)
+            physical_page = table[column] * pages_per_block + page_in_block
+            spans.append(Span(physical_page, page_row, row - first_slot_row, rows))
+            row += rows
+        return tuple(spans)

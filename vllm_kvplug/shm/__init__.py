@@ -1,0 +1,1 @@
+"""The pool: shared memory, its index, and the socket in front of them."""

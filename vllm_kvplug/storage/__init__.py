@@ -1,0 +1,1 @@
+"""Tiers that keep what outlives the pool."""

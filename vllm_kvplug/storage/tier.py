@@ -1,0 +1,63 @@
+"""The interface of a storage tier: put, get and exists on immutable records."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vllm_kvplug.prefix.keys import Key
+
+
+class RecordId(NamedTuple):
+    """One part of one chunk or resume point."""
+
+    key: Key
+    label: str
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A record's place in the pool's memory: its header, then its payload."""
+
+    id: RecordId
+    extents: tuple[tuple[int, int], ...]
+    """Offsets and lengths in bytes. Each starts on a page, and all but the last end on one."""
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(length for _, length in self.extents)
+
+
+class Tier(ABC):
+    """Somewhere that records are kept.
+
+    A tier moves bytes and judges nothing: its caller writes and checks headers. Methods block,
+    may be called from several threads at once, and raise `TierError` when the tier as a whole
+    is failing. They should give up after about `timeout_s`, but **must not return or raise
+    while the transport can still touch a record's memory**: the caller keeps a slot out of use
+    for as long as the call lasts, and stops waiting for it on its own.
+    """
+
+    name: str
+    """For logs and metrics, so it holds no credentials."""
+    writable: bool = True
+
+    @abstractmethod
+    def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
+        """Which records the tier claims to have."""
+
+    @abstractmethod
+    def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        """Read into each record's memory. False for one that is absent or could not be read."""
+
+    @abstractmethod
+    def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        """Write from each record's memory. False for one that the tier did not take."""
+
+    @abstractmethod
+    def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
+        """Remove damaged records, so that they can be written again."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of connections, threads and the pool's memory."""
