@@ -1,0 +1,126 @@
+"""Copies as tables of integers, checked so that raw-pointer code can follow them blindly."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from vllm_kvplug.errors import GeometryError
+from vllm_kvplug.projection.layout import PageLayout, Plane
+from vllm_kvplug.projection.regions import Span
+from vllm_kvplug.shm.memory import PoolMemory
+from vllm_kvplug.transfer.copier import Blank, Copy, Pages
+
+Table: TypeAlias = npt.NDArray[np.int64]
+
+
+class Plan(NamedTuple):
+    """The copies of one `Pages`. A *position* counts bytes through their slots, end to end."""
+
+    planes: Table
+    """Address, page stride, row bytes, lanes and lane stride."""
+    slots: Table
+    """The position of each slot, its rows, and where its spans stop in `spans`."""
+    spans: Table
+    """The fields of each `Span`."""
+    extents: Table
+    """First position, stop position and address. Blanks have none."""
+
+
+def plan_copies(memory: PoolMemory, copies: Sequence[Copy]) -> list[Plan]:
+    """Raise `GeometryError` if any copy reaches outside its pages, its slot or the pool."""
+    by_pages: defaultdict[Pages, list[Copy]] = defaultdict(list)
+    for copy in copies:
+        by_pages[copy.pages].append(copy)
+    return [_plan(memory, pages, its_copies) for pages, its_copies in by_pages.items()]
+
+
+def plan_blanks(blanks: Sequence[Blank]) -> list[Plan]:
+    """Raise `GeometryError` if any blank reaches outside its pages."""
+    plans = []
+    for blank in blanks:
+        planes, _ = _planes(blank.pages)
+        spans = [Span(page, page_row, 0, rows) for page, page_row, _, rows in blank.spans]
+        _check_spans(blank.pages.layout, spans, blank.pages.layout.rows_per_page)
+        plans.append(Plan(planes, _table([(0, 0, len(spans))], 3), _table(spans, 4), _table([], 3)))
+    return plans
+
+
+def _plan(memory: PoolMemory, pages: Pages, copies: Sequence[Copy]) -> Plan:
+    planes, row_bytes = _planes(pages)
+    slots, extents, position = [], [], 0
+    spans: list[Span] = []
+    for copy in copies:
+        region, start = copy.region, position
+        _check_spans(pages.layout, region.spans, region.slot_rows)
+        spans += region.spans
+        slots.append((start, region.slot_rows, len(spans)))
+        for extent in copy.extents:
+            offset, length = extent.offset_bytes, extent.length_bytes
+            if not 0 <= offset <= offset + length <= memory.size_bytes:
+                raise GeometryError(f"{extent} is outside a pool of {memory.size_bytes:,} bytes")
+            extents.append((position, position + length, memory.address + offset))
+            position += length
+        if position - start != region.slot_rows * row_bytes:
+            raise GeometryError(
+                f"a slot of {position - start:,} bytes is not "
+                f"{region.slot_rows:,} rows of {row_bytes:,} bytes"
+            )
+    return Plan(planes, _table(slots, 3), _table(spans, 4), _table(extents, 3))
+
+
+def _check_spans(layout: PageLayout, spans: Sequence[Span], slot_rows: int) -> None:
+    pages, page_rows = layout.pages, layout.rows_per_page
+    for page, page_row, slot_row, rows in spans:
+        if not (
+            0 <= page < pages
+            and 0 <= page_row <= page_row + rows <= page_rows
+            and 0 <= slot_row <= slot_rows - rows
+        ):
+            raise GeometryError(
+                f"{Span(page, page_row, slot_row, rows)} is outside {pages:,} pages of "
+                f"{page_rows:,} rows, or a slot of {slot_rows:,} rows"
+            )
+
+
+_known_pages: WeakKeyDictionary[Pages, tuple[Table, int]] = WeakKeyDictionary()
+
+
+def _planes(pages: Pages) -> tuple[Table, int]:
+    """The table of planes and the bytes of a row, worked out once for each `Pages`."""
+    if (known := _known_pages.get(pages)) is None:
+        rows = [
+            (_address(pages, p), p.page_stride_bytes, p.row_bytes, p.lanes, p.lane_stride_bytes)
+            for p in pages.layout.planes
+        ]
+        known = _known_pages[pages] = _table(rows, 5), pages.layout.row_bytes
+    return known
+
+
+def _address(pages: Pages, plane: Plane) -> int:
+    if not 0 <= plane.buffer < len(pages.buffers):
+        raise GeometryError(f"{plane} refers to none of the {len(pages.buffers)} buffers")
+    buffer, layout = pages.buffers[plane.buffer], pages.layout
+    if buffer.dtype != torch.uint8 or buffer.dim() != 1 or not buffer.is_contiguous():
+        raise GeometryError(f"buffer {plane.buffer} is not a flat, contiguous uint8 tensor")
+    stop_bytes = (
+        plane.offset_bytes
+        + (layout.pages - 1) * plane.page_stride_bytes
+        + (plane.lanes - 1) * plane.lane_stride_bytes
+        + layout.rows_per_page * plane.row_bytes
+    )
+    steps = plane.offset_bytes, plane.page_stride_bytes, plane.lane_stride_bytes
+    if min(*steps, plane.row_bytes, plane.lanes) < 0 or stop_bytes > buffer.numel():
+        raise GeometryError(
+            f"{layout.pages:,} pages of {plane} are outside a buffer of {buffer.numel():,} bytes"
+        )
+    return buffer.data_ptr() + plane.offset_bytes
+
+
+def _table(rows: Sequence[Sequence[int]], width: int) -> Table:
+    return np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * width).reshape(-1, width)
