@@ -3,13 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from vllm_kvplug.prefix.keys import Key
 
 
+class Memory(Protocol):
+    """The pool's memory: a memfd, and this process's mapping of it."""
+
+    view: memoryview
+    address: int
+    size_bytes: int
+
+    @property
+    def fd(self) -> int: ...
+
+
 class RecordId(NamedTuple):
-    """One part of one chunk or resume point."""
+    """One part of one chunk or resume point, or a marker."""
 
     key: Key
     label: str

@@ -1,0 +1,40 @@
+"""Markers: tiny records that let a tier be searched with `exists` alone. A stored format.
+
+A resume point may lie at any token, and a tier has no listing. So the length of a point's tail
+is spelled out in hexadecimal under its parent's key, one marker for each prefix: a tail of 0x2a7
+tokens leaves "@", "@2", "@2a" and "@2a7". A reader walks down that trie, one round a digit.
+
+Markers are hints, and are never read. A false one costs a question, and a lost one a miss.
+"""
+
+from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.storage.tier import RecordId
+
+EMPTY_CHUNK = ""
+"""The label of the marker that stands for a chunk with no bytes."""
+ANY_POINT = "@"
+"""The label at the top of a trie. No part's label may start with it."""
+
+
+def point_markers(parent: Key, tail_tokens: int, chunk_tokens: int) -> list[RecordId]:
+    """The markers that lead to a point `tail_tokens` past the chunk or root `parent`."""
+    label = f"{ANY_POINT}{tail_tokens:0{_digits(chunk_tokens)}x}"
+    return [RecordId(parent, label[:stop]) for stop in range(1, len(label) + 1)]
+
+
+def markers_below(marker: RecordId, chunk_tokens: int) -> list[RecordId]:
+    """The markers that may follow this one in its trie; none if it spells a whole tail."""
+    unspelled = _digits(chunk_tokens) - len(marker.label)
+    if unspelled < 0:
+        return []
+    below = (marker._replace(label=f"{marker.label}{digit:x}") for digit in range(16))
+    return [child for child in below if spelled(child) * 16**unspelled < chunk_tokens]
+
+
+def spelled(marker: RecordId) -> int:
+    """The number that a marker below the top spells: at the bottom, a tail's tokens."""
+    return int(marker.label.removeprefix(ANY_POINT), 16)
+
+
+def _digits(chunk_tokens: int) -> int:
+    return len(f"{chunk_tokens - 1:x}")
