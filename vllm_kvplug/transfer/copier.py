@@ -14,7 +14,7 @@ from vllm_kvplug.shm.protocol import Extent
 
 @dataclass(frozen=True, eq=False)
 class Pages:
-    """One group's cache on one rank."""
+    """One group's cache on one rank. Make it once: copiers check it at its first use."""
 
     layout: PageLayout
     buffers: tuple[torch.Tensor, ...]
@@ -44,8 +44,15 @@ class Blank:
 class Copier(ABC):
     """`store` and `load` block without the GIL until the bytes have landed.
 
-    One thread may store while another loads.
+    One thread may store while another loads. Both raise `GeometryError`, before any byte moves,
+    if a copy reaches outside its pages or the pool, or its extents are not exactly its slot.
     """
+
+    def prepare(self, memory: PoolMemory) -> None:  # noqa: B027
+        """Optional, and slow: pay now what the first copy into each part of `memory` would cost.
+
+        Copies may run meanwhile.
+        """
 
     def mark(self) -> object:
         """On the engine's thread: name the device work queued so far, for `after`."""

@@ -32,27 +32,27 @@ class Plan(NamedTuple):
     """First position, stop position and address. Blanks have none."""
 
 
-def plan_copies(memory: PoolMemory, copies: Sequence[Copy]) -> list[Plan]:
+def plan_copies(memory: PoolMemory, copies: Sequence[Copy], device: torch.device) -> list[Plan]:
     """Raise `GeometryError` if any copy reaches outside its pages, its slot or the pool."""
     by_pages: defaultdict[Pages, list[Copy]] = defaultdict(list)
     for copy in copies:
         by_pages[copy.pages].append(copy)
-    return [_plan(memory, pages, its_copies) for pages, its_copies in by_pages.items()]
+    return [_plan(memory, pages, group, device) for pages, group in by_pages.items()]
 
 
-def plan_blanks(blanks: Sequence[Blank]) -> list[Plan]:
+def plan_blanks(blanks: Sequence[Blank], device: torch.device) -> list[Plan]:
     """Raise `GeometryError` if any blank reaches outside its pages."""
     plans = []
     for blank in blanks:
-        planes, _ = _planes(blank.pages)
+        planes, _ = _planes(blank.pages, device)
         spans = [Span(page, page_row, 0, rows) for page, page_row, _, rows in blank.spans]
         _check_spans(blank.pages.layout, spans, blank.pages.layout.rows_per_page)
         plans.append(Plan(planes, _table([(0, 0, len(spans))], 3), _table(spans, 4), _table([], 3)))
     return plans
 
 
-def _plan(memory: PoolMemory, pages: Pages, copies: Sequence[Copy]) -> Plan:
-    planes, row_bytes = _planes(pages)
+def _plan(memory: PoolMemory, pages: Pages, copies: Sequence[Copy], device: torch.device) -> Plan:
+    planes, row_bytes = _planes(pages, device)
     slots, extents, position = [], [], 0
     spans: list[Span] = []
     for copy in copies:
@@ -64,7 +64,8 @@ def _plan(memory: PoolMemory, pages: Pages, copies: Sequence[Copy]) -> Plan:
             offset, length = extent.offset_bytes, extent.length_bytes
             if not 0 <= offset <= offset + length <= memory.size_bytes:
                 raise GeometryError(f"{extent} is outside a pool of {memory.size_bytes:,} bytes")
-            extents.append((position, position + length, memory.address + offset))
+            if length:
+                extents.append((position, position + length, memory.address + offset))
             position += length
         if position - start != region.slot_rows * row_bytes:
             raise GeometryError(
@@ -88,18 +89,22 @@ def _check_spans(layout: PageLayout, spans: Sequence[Span], slot_rows: int) -> N
             )
 
 
-_known_pages: WeakKeyDictionary[Pages, tuple[Table, int]] = WeakKeyDictionary()
+_known_pages: WeakKeyDictionary[Pages, tuple[Table, int, set[torch.device]]] = WeakKeyDictionary()
 
 
-def _planes(pages: Pages) -> tuple[Table, int]:
+def _planes(pages: Pages, device: torch.device) -> tuple[Table, int]:
     """The table of planes and the bytes of a row, worked out once for each `Pages`."""
     if (known := _known_pages.get(pages)) is None:
         rows = [
             (_address(pages, p), p.page_stride_bytes, p.row_bytes, p.lanes, p.lane_stride_bytes)
             for p in pages.layout.planes
         ]
-        known = _known_pages[pages] = _table(rows, 5), pages.layout.row_bytes
-    return known
+        devices = {buffer.device for buffer in pages.buffers}
+        known = _known_pages[pages] = _table(rows, 5), pages.layout.row_bytes, devices
+    planes, row_bytes, devices = known
+    if strays := devices - {device}:
+        raise GeometryError(f"a copier for {device} was given pages on {strays.pop()}")
+    return planes, row_bytes
 
 
 def _address(pages: Pages, plane: Plane) -> int:

@@ -1,0 +1,1 @@
+"""What `kvplug bench copy` measures."""
