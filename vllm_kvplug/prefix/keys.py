@@ -46,6 +46,7 @@ class Chain:
         self._tokens = tokens
         self._extras = tuple(extras)
         self._lookahead_tokens = lookahead_tokens
+        self._packed_start, self._packed_tokens = 0, b""
         self.chunk_tokens = chunk_tokens
 
     @property
@@ -56,24 +57,34 @@ class Chain:
     def keys(self, position: int) -> list[Key]:
         """The root, then the key of each whole chunk before `position`."""
         depth = position // self.chunk_tokens
-        for next_depth in range(len(self._keys), depth + 1):
-            self._keys.append(self._hash(b"chunk", next_depth - 1, next_depth * self.chunk_tokens))
+        self._extend(depth)
         return self._keys[: depth + 1]
 
     def point_key(self, position: int) -> Key:
         """The key of the resume point that continues at `position`."""
         depth = position // self.chunk_tokens
-        if depth >= len(self._keys):
-            self.keys(position)
+        self._extend(depth)
         return self._hash(b"point", depth, position)
+
+    def _extend(self, depth: int) -> None:
+        for parent in range(len(self._keys) - 1, depth):
+            self._keys.append(self._hash(b"chunk", parent, (parent + 1) * self.chunk_tokens))
 
     def _hash(self, role: bytes, parent_depth: int, position: int) -> Key:
         if position > self.last_position:
             raise ValueError(f"position {position} is past the known tokens")
         start, stop = parent_depth * self.chunk_tokens, position + self._lookahead_tokens
         hasher = blake3(self._keys[parent_depth] + role + (stop - start).to_bytes(4, "little"))
-        hasher.update(array("I", self._tokens[start:stop]).tobytes())
+        hasher.update(self._packed(start, stop))
         for extra in self._extras:
             if extra.tokens.start < stop and start < extra.tokens.stop:
                 hasher.update(extra.tokens.start.to_bytes(8, "little") + extra.digest)
         return Key(hasher.digest())
+
+    def _packed(self, start: int, stop: int) -> bytes:
+        # A lookup may try hundreds of tails under one chunk, the longest first.
+        size_bytes = 4 * (stop - start)
+        if start != self._packed_start or size_bytes > len(self._packed_tokens):
+            self._packed_start = start
+            self._packed_tokens = array("I", self._tokens[start:stop]).tobytes()
+        return self._packed_tokens[:size_bytes]

@@ -8,7 +8,7 @@ with what it knows by then. None of these pins anything.
 
 from msgspec import Struct
 
-from vllm_kvplug.prefix.entries import Point
+from vllm_kvplug.prefix.entries import Point, PointKind
 from vllm_kvplug.prefix.keys import Key
 
 
@@ -48,6 +48,8 @@ class Found(Message, frozen=True):
     resident: list[int]
     """Indices into `Find.keys`."""
     stored: list[int]
+    kinds: list[PointKind]
+    """The kind of each stored point."""
 
 
 class Fetch(Message, frozen=True):

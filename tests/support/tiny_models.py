@@ -1,0 +1,82 @@
+"""Tiny seeded models of each family. No trained hybrid is small enough for a test."""
+
+from pathlib import Path
+
+VOCABULARY = 2048
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 16384,
+    "initializer_range": 0.08,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+FAMILIES = {
+    "gdn": (
+        "Qwen3NextConfig",
+        {
+            "head_dim": 64,
+            "linear_num_key_heads": 4,
+            "linear_num_value_heads": 8,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "mlp_only_layers": [0, 1, 2],
+            "num_experts": 2,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 128,
+            "shared_expert_intermediate_size": 128,
+        },
+    ),
+    "mamba2": (
+        "GraniteMoeHybridConfig",
+        {
+            "layer_types": ["mamba", "mamba", "mamba", "attention"],
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 256,
+            "mamba_n_heads": 8,
+            "mamba_d_head": 64,
+            "mamba_d_state": 128,
+            "attention_multiplier": 0.125,
+            "position_embedding_type": "nope",
+        },
+    ),
+    "window": (
+        "Gemma3TextConfig",
+        {
+            "head_dim": 64,
+            "query_pre_attn_scalar": 64,
+            "sliding_window": 512,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "dense": ("LlamaConfig", {"head_dim": 64}),
+}
+
+
+def tiny_config(family):
+    import transformers
+
+    class_name, fields = FAMILIES[family]
+    return getattr(transformers, class_name)(**SHAPE, **fields)
+
+
+def build_tiny_model(family, folder, seed=0):
+    """Save the model into `folder`, over whatever is there."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family))
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.fill_(-5)  # A state that decays slowly, so that a wrong one shows.
+    model.to(torch.bfloat16).save_pretrained(folder)
+    return Path(folder)

@@ -1,0 +1,77 @@
+"""A quick fingerprint of a checkpoint's contents, the same on every host and at every path."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from blake3 import blake3
+
+from vllm_kvplug.prefix.keys import Key, derive_key
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+PIECE_BYTES = 4096
+MAX_HEADER_BYTES = 256 << 20
+
+
+def weight_files(checkpoint: Path) -> list[Path]:
+    """The weights in a folder, with those its index names; or the one file given."""
+    if checkpoint.is_file():
+        return [checkpoint]
+    files = {path for path in checkpoint.iterdir() if path.suffix in WEIGHT_SUFFIXES}
+    for index in checkpoint.glob("*.index.json"):
+        names = set(json.loads(index.read_bytes()).get("weight_map", {}).values())
+        files.update(path for name in names if (path := checkpoint / name).exists())
+    return sorted(files)
+
+
+def fingerprint(checkpoint: Path, loaded_after: float, sample_bytes: int = 256 << 20) -> Key | None:
+    """Hash about `sample_bytes`, spread over every tensor.
+
+    None where the files cannot vouch for what an engine loaded: there are none, they cannot be
+    read, or one changed after the time `loaded_after`.
+    """
+    try:
+        files = weight_files(checkpoint)
+        if not files:
+            return None
+        pieces = sample_bytes // PIECE_BYTES // len(files)
+        with ThreadPoolExecutor(8) as threads:
+            digests = list(threads.map(lambda path: _sample(path, pieces), files))
+        if any(path.stat().st_ctime > loaded_after for path in files):
+            return None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return derive_key("weights", digests)
+
+
+def _sample(path: Path, pieces: int) -> str:
+    hasher = blake3()
+    with path.open("rb", buffering=0) as file:
+        size_bytes = os.fstat(file.fileno()).st_size
+        tensors = [range(size_bytes)]
+        if path.suffix == ".safetensors":
+            header_bytes = int.from_bytes(file.read(8), "little")
+            header = file.read(min(header_bytes, MAX_HEADER_BYTES))
+            hasher.update(header)
+            tensors = _tensors(header, first_byte=8 + header_bytes)
+        hasher.update(size_bytes.to_bytes(8, "little"))
+        for tensor in tensors:
+            for piece in _spread(tensor, max(pieces // len(tensors), 1)):
+                hasher.update(os.pread(file.fileno(), len(piece), piece.start))
+    return hasher.hexdigest()
+
+
+def _tensors(header: bytes, first_byte: int) -> list[range]:
+    entries = json.loads(header)
+    entries.pop("__metadata__", None)
+    offsets = sorted(entry["data_offsets"] for entry in entries.values())
+    return [range(first_byte + start, first_byte + stop) for start, stop in offsets]
+
+
+def _spread(tensor: range, pieces: int) -> list[range]:
+    if len(tensor) <= pieces * PIECE_BYTES:
+        return [tensor]
+    return [
+        range(start, start + PIECE_BYTES) for start in tensor[:: len(tensor) // pieces][:pieces]
+    ]

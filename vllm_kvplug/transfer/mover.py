@@ -1,0 +1,195 @@
+"""Runs one rank's stores (reserve, copy, commit) and loads (pin, copy, release)."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+
+from vllm_kvplug.errors import GeometryError, PoolError
+from vllm_kvplug.prefix.entries import Scope
+from vllm_kvplug.prefix.shards import Schema, Shard
+from vllm_kvplug.projection.geometry import GroupKind
+from vllm_kvplug.projection.regions import Projector
+from vllm_kvplug.settings import Settings
+from vllm_kvplug.shm.client import PoolClient
+from vllm_kvplug.shm.protocol import Commit, Granted, Pin, Release, Reserve, Slot
+from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages
+from vllm_kvplug.transfer.jobs import Load, Store, Tables
+
+logger = logging.getLogger(__name__)
+Job = TypeVar("Job")
+
+
+@dataclass(frozen=True, slots=True)
+class Moved:
+    """How a job ended. A store of what the pool has already, or has no room for, is ok."""
+
+    ok: bool
+    size_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class _Holding:
+    group_index: int
+    projector: Projector
+    pages: Pages
+
+
+class Mover:
+    """Loads and stores each have a thread and a connection, so a load never waits for a store.
+
+    Call it from the engine's thread: a job starts once the device work queued so far is done.
+    Its future never raises, and once it is done the job no longer touches the engine's pages.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        schema: Schema,
+        scope: Scope,
+        held: Sequence[tuple[Shard, Pages]],
+        copier: Copier,
+    ) -> None:
+        self._geometry = schema.geometry
+        self._copier = copier
+        self._holdings = {
+            schema.shards.index(shard): _Holding(
+                shard.group_index, Projector(shard.group, pages.layout, shard.dcp_rank), pages
+            )
+            for shard, pages in held
+        }
+        self._stores = _Lane("store", settings, scope, self._store)
+        self._loads = _Lane("load", settings, scope, self._load)
+
+    def store(self, job: Store) -> Future[Moved]:
+        return self._stores.submit(job, self._copier.mark())
+
+    def load(self, job: Load) -> Future[Moved]:
+        return self._loads.submit(job, self._copier.mark())
+
+    def close(self) -> None:
+        """Finish every job, then disconnect."""
+        self._loads.close()
+        self._stores.close()
+
+    def _store(self, client: PoolClient, job: Store, after: object) -> int:
+        self._check_groups(job.tables, *(snapshot.tables for snapshot in job.snapshots))
+        for group_index, table, tokens in job.reads(self._geometry):
+            for holding in self._holdings.values():
+                if holding.group_index == group_index:
+                    holding.projector.check(table, tokens)
+
+        points = [snapshot.point for snapshot in job.snapshots]
+        granted = client.call(Reserve(job.chain, job.skip_chunks, points, list(self._holdings)))
+        try:
+            copies = [self._chunk_copy(slot, job.tables) for slot in granted.chunks]
+            for slot in granted.points:
+                snapshot = job.snapshots[slot.index]
+                copies.append(self._point_copy(slot, snapshot.tables, snapshot.point.position))
+            self._copier.store(client.memory, copies, after)
+        except Exception:
+            client.call(Release(granted.ticket))
+            raise
+        client.call(Commit(granted.ticket))
+        return _size_bytes(copies)
+
+    def _load(self, client: PoolClient, job: Load, after: object) -> int:
+        self._check_groups(job.tables)
+        if not job.is_complete(self._geometry):
+            raise GeometryError(f"what was found cannot restore {job.tokens.stop:,} tokens")
+        blanks = [
+            Blank(h.pages, h.projector.rest_of_block(job.tables[h.group_index], job.tokens.stop))
+            for h in self._holdings.values()
+        ]
+
+        skip_chunks = job.tokens.start // self._geometry.chunk_tokens
+        point_key = job.point.key if job.point else None
+        granted = client.call(Pin(job.chain, skip_chunks, point_key, list(self._holdings)))
+        if not isinstance(granted, Granted):
+            raise PoolError("the entries were evicted after the lookup")
+        try:
+            self._check_nothing_is_missing(job, skip_chunks, granted)
+            copies = [self._chunk_copy(slot, job.tables, job.tokens) for slot in granted.chunks]
+            if point := job.point:
+                copies += [
+                    self._point_copy(slot, job.tables, point.position, job.tokens)
+                    for slot in granted.points
+                ]
+            self._copier.load(client.memory, copies, blanks, after)
+        finally:
+            # The answer also proves that the pin held for the whole copy.
+            client.call(Release(granted.ticket))
+        return _size_bytes(copies)
+
+    def _check_groups(self, *all_tables: Tables) -> None:
+        for tables in all_tables:
+            if len(tables) != len(self._geometry.groups):
+                raise GeometryError(
+                    f"{len(tables)} block tables for {len(self._geometry.groups)} groups"
+                )
+
+    def _check_nothing_is_missing(self, job: Load, skip_chunks: int, granted: Granted) -> None:
+        chunked = sum(h.projector.group.kind is GroupKind.FULL for h in self._holdings.values())
+        chunks = chunked * max(len(job.chain) - 1 - skip_chunks, 0)
+        points = sum(job.point.part_bytes[part] > 0 for part in self._holdings) if job.point else 0
+        if (len(granted.chunks), len(granted.points)) != (chunks, points):
+            raise PoolError("the pool pinned other objects than were asked for")
+
+    def _chunk_copy(self, slot: Slot, tables: Tables, only: range | None = None) -> Copy:
+        return self._copy(slot, tables, self._geometry.chunk_span(slot.index), only)
+
+    def _point_copy(
+        self, slot: Slot, tables: Tables, position: int, only: range | None = None
+    ) -> Copy:
+        group = self._geometry.groups[self._holdings[slot.part].group_index]
+        return self._copy(slot, tables, self._geometry.point_span(group, position), only)
+
+    def _copy(self, slot: Slot, tables: Tables, stored: range, only: range | None) -> Copy:
+        holding = self._holdings[slot.part]
+        region = holding.projector.project(tables[holding.group_index], stored, only)
+        return Copy(holding.pages, region, slot.extents)
+
+
+class _Lane(Generic[Job]):
+    """A thread that runs jobs of one kind in order, on its own connection."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        scope: Scope,
+        run: Callable[[PoolClient, Job, object], int],
+    ) -> None:
+        self._name = name
+        self._run = run
+        self._client = PoolClient(settings, scope, map_memory=True)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"kvplug-{name}")
+
+    def submit(self, job: Job, after: object) -> Future[Moved]:
+        return self._thread.submit(self._attempt, job, after, time.monotonic())
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._client.close()
+
+    def _attempt(self, job: Job, after: object, submitted: float) -> Moved:
+        try:
+            with torch.inference_mode():
+                size_bytes = self._run(self._client, job, after)
+            return Moved(True, size_bytes, time.monotonic() - submitted)
+        except PoolError as error:
+            logger.debug("A %s failed: %s", self._name, error)
+        except GeometryError as error:
+            logger.warning("A %s was refused: %s", self._name, error)
+        except Exception:
+            logger.exception("A %s failed", self._name)
+        return Moved(False, 0, time.monotonic() - submitted)
+
+
+def _size_bytes(copies: Sequence[Copy]) -> int:
+    return sum(extent.length_bytes for copy in copies for extent in copy.extents)
