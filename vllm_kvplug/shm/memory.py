@@ -1,12 +1,24 @@
 """A process's mapping of the pool's memory."""
 
 import ctypes
+import fcntl
 import mmap
 import os
+import threading
+import time
+import weakref
 
 PAGE_BYTES = mmap.PAGESIZE
 SEGMENT_BYTES = 1 << 30
 """No extent crosses a multiple of this, so a driver can register the memory piece by piece."""
+
+_MADV_POPULATE_WRITE = 23
+_POPULATE_STEP_BYTES = 4 << 20
+"""A step holds the process's mmap lock, so it is kept short."""
+
+# Through ctypes, because `mmap.madvise` keeps the GIL.
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class PoolMemory:
@@ -15,7 +27,9 @@ class PoolMemory:
     def __init__(self, fd: int) -> None:
         self._file = os.fdopen(fd, "r+b", buffering=0)
         self.size_bytes = os.fstat(fd).st_size
-        self.view = memoryview(mmap.mmap(fd, self.size_bytes))
+        mapping = mmap.mmap(fd, self.size_bytes)
+        mapping.madvise(mmap.MADV_DONTDUMP)
+        self.view = memoryview(mapping)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
 
     def __del__(self) -> None:
@@ -24,3 +38,47 @@ class PoolMemory:
     @property
     def fd(self) -> int:
         return self._file.fileno()
+
+
+def create_memory(size_bytes: int) -> PoolMemory:
+    """New memory, not yet backed by pages. It is sealed, so no client can shrink it."""
+    fd = os.memfd_create("kvplug", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(fd, size_bytes - size_bytes % PAGE_BYTES)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+    return PoolMemory(fd)
+
+
+_mapped: weakref.WeakValueDictionary[int, PoolMemory] = weakref.WeakValueDictionary()
+_mapping = threading.Lock()
+
+
+def share_memory(fd: int) -> PoolMemory:
+    """This process's one mapping of the memfd. Takes over `fd`."""
+    inode = os.fstat(fd).st_ino
+    with _mapping:
+        if (memory := _mapped.get(inode)) is not None:
+            os.close(fd)
+            return memory
+        memory = _mapped[inode] = PoolMemory(fd)
+    populate_in_background(memory)
+    return memory
+
+
+def populate_in_background(memory: PoolMemory) -> None:
+    """Fill this process's page tables, so that first copies take no page faults."""
+    reference = weakref.ref(memory)
+    threading.Thread(target=_populate, args=(reference,), name="kvplug-map", daemon=True).start()
+
+
+def _populate(reference: weakref.ref[PoolMemory]) -> None:
+    done_bytes = 0
+    while (memory := reference()) is not None and done_bytes < memory.size_bytes:
+        step_bytes = min(_POPULATE_STEP_BYTES, memory.size_bytes - done_bytes)
+        # Stay behind the pool, so that it checks and pays for each page.
+        if os.fstat(memory.fd).st_blocks * 512 < done_bytes + step_bytes:
+            del memory
+            time.sleep(0.1)
+        elif _madvise(memory.address + done_bytes, step_bytes, _MADV_POPULATE_WRITE) == 0:
+            done_bytes += step_bytes
+        else:
+            return  # Before Linux 5.14. Copies fault their own pages in.

@@ -6,11 +6,15 @@ names the slots of one reservation or pin; it belongs to its connection and ends
 
 from msgspec import Struct
 
-from vllm_kvplug.prefix.entries import Point
+from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.prefix.queries import Message
+from vllm_kvplug.prefix.queries import Answer, Message, Query
+from vllm_kvplug.shm.stats import PoolStats
 
 PROTOCOL_VERSION = 1
+
+NO_TICKET = 0
+"""The ticket of a reservation with no slots. It need not be ended."""
 
 
 class Extent(Struct, frozen=True, array_like=True, gc=False):
@@ -52,6 +56,8 @@ class Pin(Message, frozen=True):
     skip_chunks: int
     point: Key | None
     parts: list[int]
+    counts: bool = True
+    """Whether this is a hit. Of a host's ranks that share one load, only the first says so."""
 
 
 class Granted(Message, frozen=True):
@@ -80,3 +86,54 @@ class Release(Message, frozen=True):
 
 class Done(Message, frozen=True):
     """The reply to `Commit` and `Release`."""
+
+
+class Watch(Message, frozen=True):
+    """Which of the scope's chunks came or went since this connection last asked?"""
+
+
+class Changes(Message, frozen=True):
+    """The reply to `Watch`. A key is in at most one list, by what happened to it last."""
+
+    resident: list[Key]
+    evicted: list[Key]
+    overflowed: bool
+    """Whether changes were lost, so that all earlier knowledge is in doubt."""
+
+
+class Hello(Message, frozen=True):
+    """A connection's first message. With no scope, it can only ask for `Stats` and `Stop`."""
+
+    scope: Scope | None
+    wants_memory: bool = False
+
+
+class Welcome(Message, frozen=True):
+    """The reply to `Hello`. The memfd comes with it, if it was wanted."""
+
+    size_bytes: int
+    storage_digest: bytes
+    """Tells whether two `storage` settings are equal, and nothing else about them."""
+    has_tiers: bool
+
+
+class Stats(Message, frozen=True):
+    """Ask for a `Report`."""
+
+
+class Report(Message, frozen=True):
+    stats: PoolStats
+
+
+class Stop(Message, frozen=True):
+    """Make the pool exit. The reply is `Done`."""
+
+
+class Refused(Message, frozen=True):
+    """The reply to a request that is malformed or past a limit. It changed nothing."""
+
+    reason: str
+
+
+Request = Query | Reserve | Pin | Commit | Release | Watch | Hello | Stats | Stop
+Reply = Answer | Granted | Missing | Done | Changes | Welcome | Report | Refused

@@ -1,0 +1,19 @@
+"""The options that the commands about a pool share."""
+
+from typing import Annotated
+
+import typer
+
+Socket = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="The pool's socket. Default: $KVPLUG_SOCKET, else per user."),
+]
+Config = Annotated[str | None, typer.Option(metavar="FILE", help="A TOML file of settings.")]
+PoolSize = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Such as 64GiB. Default: a quarter of the free memory."),
+]
+Storage = Annotated[
+    list[str] | None, typer.Option(metavar="URL", help="A storage tier. Repeat it for several.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,0 +1,60 @@
+"""`kvplug serve`: run the pool."""
+
+import json
+import logging
+import os
+from typing import Annotated
+
+import typer
+
+from vllm_kvplug.cli.options import Config, Json, PoolSize, Socket, Storage
+
+
+def serve(
+    pool_size: PoolSize = None,
+    storage: Storage = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Offer this pool to peers.")
+    ] = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics.")
+    ] = None,
+    socket: Socket = None,
+    config: Config = None,
+    as_json: Json = False,
+    for_engine: Annotated[bool, typer.Option("--for-engine", hidden=True)] = False,
+) -> None:
+    """Run this host's pool until it is stopped.
+
+    Example: kvplug serve --pool-size 256GiB --storage lmcache+fs:///mnt/nvme/kv
+    """
+    from vllm_kvplug.settings import Settings
+    from vllm_kvplug.shm.server import Server
+    from vllm_kvplug.shm.service import run_pool
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("vllm_kvplug").setLevel(logging.INFO)
+    if for_engine:
+        _serve_for_engine()
+        return
+    flags = {"pool_size": pool_size, "storage": storage or None, "listen": listen}
+    settings = Settings.parse(flags | {"metrics": metrics, "socket": socket, "config": config})
+
+    def announce(server: Server) -> None:
+        if as_json:
+            ready = {"socket": str(settings.socket), "size_bytes": server.memory.size_bytes}
+            print(json.dumps(ready | {"pid": os.getpid()}), flush=True)
+
+    run_pool(settings, announce)
+
+
+def _serve_for_engine() -> None:
+    from vllm_kvplug.shm.endpoint import AlreadyServing
+    from vllm_kvplug.shm.launch import IDLE_EXIT_S, detach, report_ready
+    from vllm_kvplug.shm.service import run_pool
+
+    settings = detach()
+    try:
+        run_pool(settings, lambda _: report_ready(settings), IDLE_EXIT_S)
+    except AlreadyServing:
+        report_ready(settings)

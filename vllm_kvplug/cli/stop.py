@@ -1,0 +1,21 @@
+"""`kvplug stop`: end the pool."""
+
+import json
+
+from vllm_kvplug.cli.options import Config, Json, Socket
+
+
+def stop(socket: Socket = None, config: Config = None, as_json: Json = False) -> None:
+    """End the pool and free its memory. A running engine starts another when it needs one.
+
+    Example: kvplug stop
+    """
+    from vllm_kvplug.settings import Settings
+    from vllm_kvplug.shm.control import stop_pool
+
+    path = Settings.parse({"socket": socket, "config": config}).socket
+    stopped = stop_pool(path)
+    if as_json:
+        print(json.dumps({"socket": str(path), "stopped": stopped}))
+    else:
+        print(f"Stopped the pool on {path}." if stopped else f"No pool runs on {path}.")

@@ -1,0 +1,94 @@
+"""Hands out the pool's pages. It deals in offsets and never touches the memory."""
+
+from bisect import bisect_left, insort
+
+from vllm_kvplug.shm.memory import PAGE_BYTES, SEGMENT_BYTES
+from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.storage.record import HEADER_BYTES
+
+MAX_EXTENTS = 32
+
+Extents = tuple[Extent, ...]
+"""A slot's payload. The record's header lies just before the first."""
+
+
+def slot_bytes(payload_bytes: int) -> int:
+    """What a payload takes of the pool, with its header and in whole pages."""
+    return _whole_pages(HEADER_BYTES + payload_bytes) if payload_bytes else 0
+
+
+def record_extents(extents: Extents) -> tuple[tuple[int, int], ...]:
+    """The offsets and lengths of a slot's whole record: its header, then its payload."""
+    first, *rest = extents
+    head = (first.offset_bytes - HEADER_BYTES, first.length_bytes + HEADER_BYTES)
+    return (head, *((extent.offset_bytes, extent.length_bytes) for extent in rest))
+
+
+def _whole_pages(size_bytes: int) -> int:
+    return -(-size_bytes // PAGE_BYTES) * PAGE_BYTES
+
+
+class Allocator:
+    """Best fit in one hole where there is one; else the largest holes, then a best fit."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self.size_bytes = self.free_bytes = size_bytes - size_bytes % PAGE_BYTES
+        self._holes: list[tuple[int, int]] = []  # (length, start), sorted
+        self._stop_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+        for start in range(0, self.size_bytes, SEGMENT_BYTES):
+            self._add_hole(start, min(start + SEGMENT_BYTES, self.size_bytes))
+
+    def allocate(self, payload_bytes: int) -> Extents | None:
+        needed = slot_bytes(payload_bytes)
+        holes = self._holes
+        if needed > self.free_bytes:
+            return None
+        if holes[-1][0] < needed and sum(hole[0] for hole in holes[-MAX_EXTENTS:]) < needed:
+            return None
+        self.free_bytes -= needed
+        extents = []
+        header = HEADER_BYTES
+        while needed:
+            length, start = holes[min(bisect_left(holes, (needed, 0)), len(holes) - 1)]
+            self._remove_hole(start, start + length)
+            if length > needed:
+                self._add_hole(start + needed, start + length)
+                length = needed
+            extents.append(Extent(start + header, min(payload_bytes, length - header)))
+            payload_bytes -= length - header
+            needed -= length
+            header = 0
+        return tuple(extents)
+
+    def free(self, extents: Extents) -> None:
+        for extent in extents:
+            start = extent.offset_bytes - extent.offset_bytes % PAGE_BYTES
+            stop = _whole_pages(extent.offset_bytes + extent.length_bytes)
+            self.free_bytes += stop - start
+            if start % SEGMENT_BYTES and (before := self._start_of.get(start)) is not None:
+                self._remove_hole(before, start)
+                start = before
+            if stop % SEGMENT_BYTES and (after := self._stop_of.get(stop)) is not None:
+                self._remove_hole(stop, after)
+                stop = after
+            self._add_hole(start, stop)
+
+    def retire(self, offset_bytes: int) -> None:
+        """Shrink the pool by the free pages from `offset_bytes` on."""
+        for start, stop in list(self._stop_of.items()):
+            if stop > offset_bytes:
+                self._remove_hole(start, stop)
+                if start < offset_bytes:
+                    self._add_hole(start, offset_bytes)
+                self.size_bytes -= stop - max(start, offset_bytes)
+                self.free_bytes -= stop - max(start, offset_bytes)
+
+    def _add_hole(self, start: int, stop: int) -> None:
+        insort(self._holes, (stop - start, start))
+        self._stop_of[start] = stop
+        self._start_of[stop] = start
+
+    def _remove_hole(self, start: int, stop: int) -> None:
+        del self._holes[bisect_left(self._holes, (stop - start, start))]
+        del self._stop_of[start], self._start_of[stop]

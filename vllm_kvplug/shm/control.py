@@ -1,0 +1,58 @@
+"""Questions to a running pool from the command line. They never start one."""
+
+import contextlib
+import os
+import select
+import signal
+import time
+from pathlib import Path
+
+from vllm_kvplug.errors import PoolError
+from vllm_kvplug.shm.channel import Channel, NoPool
+from vllm_kvplug.shm.protocol import Hello, Report, Stats, Stop
+from vllm_kvplug.shm.stats import PoolStats
+
+_TIMEOUT_S = 10.0
+
+
+def read_stats(path: Path, timeout_s: float = _TIMEOUT_S) -> PoolStats:
+    channel = Channel(path, Hello(None), 0.0)
+    try:
+        report = channel.send(Stats(), 0.0).result(timeout_s)
+    finally:
+        channel.close("done")
+    if not isinstance(report, Report):
+        raise PoolError(f"the pool (pid {channel.peer.pid}) does not answer; `kvplug stop` ends it")
+    return report.stats
+
+
+def stop_pool(path: Path, timeout_s: float = _TIMEOUT_S) -> bool:
+    """End the pool, even a frozen one or one of another version. False if none was running."""
+    try:
+        channel = Channel(path, Hello(None), 0.0)
+    except NoPool:
+        return False
+    with contextlib.ExitStack() as stack:
+        stack.callback(channel.close, "done")
+        try:
+            process = os.pidfd_open(channel.peer.pid)
+            stack.callback(os.close, process)
+        except OSError:  # It runs in another container.
+            process = None
+        try:
+            asked = channel.send(Stop(), 0.0).result(timeout_s) is not None
+        except PoolError:
+            asked = False
+        if process is None:
+            if not asked:
+                raise PoolError("the pool cannot be stopped from here: end its process")
+            deadline = time.monotonic() + timeout_s
+            while path.exists() and time.monotonic() < deadline:
+                time.sleep(0.02)
+            return True
+        for ending in (0 if asked else signal.SIGTERM, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(process, ending)
+            if select.select([process], [], [], timeout_s)[0]:
+                break
+    return True

@@ -1,0 +1,65 @@
+"""What a pool says about itself. The field names are those of `kvplug stats --json`."""
+
+from msgspec import Struct, field
+
+from vllm_kvplug.prefix.entries import PointKind
+
+CHUNK_HIT = "chunk"
+"""The kind of a hit that ends on a chunk, with no resume point."""
+
+
+class Counters(Struct):
+    """Totals since the pool started."""
+
+    lookups: int = 0
+    lookups_matched: int = 0
+    """Lookups that found at least one chunk, or some resume point on their chain."""
+    hits: dict[str, int] = field(
+        default_factory=lambda: dict.fromkeys([CHUNK_HIT, *(kind.value for kind in PointKind)], 0)
+    )
+    hit_tokens: int = 0
+    lost_loads: int = 0
+    """Loads whose entries were evicted after their lookup."""
+    stored_entries: int = 0
+    stored_bytes: int = 0
+    loaded_bytes: int = 0
+    evictions: int = 0
+    evicted_bytes: int = 0
+    stores_cut_short: int = 0
+    """Reservations of which some part did not fit."""
+    refused_requests: int = 0
+
+
+class Latency(Struct):
+    """The time from reading one kind of request to having its reply."""
+
+    count: int = 0
+    total_seconds: float = 0.0
+    max_seconds: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.count += 1
+        self.total_seconds += seconds
+        self.max_seconds = max(self.max_seconds, seconds)
+
+
+class ModelStats(Struct):
+    model: str
+    chunk_tokens: int
+    entries: int
+
+
+class PoolStats(Struct, kw_only=True):
+    pid: int = 0
+    uptime_seconds: float = 0.0
+    clients: int = 0
+    size_bytes: int
+    used_bytes: int
+    entries: int
+    reserved_slots: int
+    pinned_slots: int
+    counters: Counters
+    models: list[ModelStats]
+    latencies: dict[str, Latency] = {}
+    tiers: dict[str, dict[str, int | float]] = {}
+    """Each tier's own figures, by its name."""

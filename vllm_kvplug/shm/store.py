@@ -1,0 +1,188 @@
+"""The life of entries: made with all their slots, held, completed, and evicted whole."""
+
+from collections.abc import Callable
+
+from vllm_kvplug.prefix.entries import Point, Scope
+from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.shm.allocator import Allocator, Extents, slot_bytes
+from vllm_kvplug.shm.eviction import Policy
+from vllm_kvplug.shm.index import Entry, Tree
+from vllm_kvplug.shm.limits import MAX_KEYS
+from vllm_kvplug.shm.stats import Counters
+
+_POOL_BYTES_PER_EMPTY_ENTRY = 1 << 16
+"""Entries with no bytes take only index. This keeps theirs under 1% of the pool's size."""
+
+
+class Store:
+    def __init__(self, size_bytes: int, policy: Policy) -> None:
+        self.allocator = Allocator(size_bytes)
+        self.policy = policy
+        self.counters = Counters()
+        self.trees: dict[Scope, Tree] = {}
+        self.on_resident: list[Callable[[Entry], None]] = []
+        """Told of each entry that becomes resident. They may hold it."""
+        self.on_evicted: list[Callable[[Entry], None]] = []
+        """Told of each resident entry that is about to go. They must change nothing."""
+        self._held_bytes = 0
+        self._doomed_leaves: dict[Entry, None] = {}
+        self._spare_empty_entries = max(2 * MAX_KEYS, size_bytes // _POOL_BYTES_PER_EMPTY_ENTRY)
+
+    def __del__(self) -> None:
+        for tree in self.trees.values():
+            tree.clear()
+
+    def open_tree(self, scope: Scope) -> Tree:
+        identity = _identity(scope)
+        if identity not in self.trees:
+            self.trees[identity] = Tree(scope)
+        self.trees[identity].sessions += 1
+        return self.trees[identity]
+
+    def close_tree(self, tree: Tree) -> None:
+        tree.sessions -= 1
+        self._drop_if_unused(tree)
+
+    def add(self, tree: Tree, parent: Entry, key: Key, point: Point | None) -> Entry | None:
+        """A new, held child of the held `parent`. None if there is no room for it.
+
+        Every part gets its slot now, so that all ranks agree on the prefix that fits.
+        """
+        part_bytes = tree.local_bytes(point.part_bytes) if point else tree.chunk_bytes
+        size_bytes = sum(map(slot_bytes, part_bytes))
+        slots = self._allocate(part_bytes, size_bytes)
+        if slots is None:
+            return None
+        missing = sum(1 << part for part, size in enumerate(part_bytes) if size)
+        entry = Entry(key, tree, parent, parent.depth + (not point), point, slots, size_bytes)
+        entry.missing = missing
+        tree.link(entry)
+        self.hold(entry)
+        self.policy.add(entry)
+        if not missing:
+            self.complete(entry)
+        return entry
+
+    def complete(self, entry: Entry) -> None:
+        """Announce a held entry whose last part was just committed."""
+        self.counters.stored_entries += 1
+        if entry.point and entry.parent is not None:
+            positions = entry.parent.positions = entry.parent.positions or {}
+            positions[entry.position] = positions.get(entry.position, 0) + 1
+        for listener in self.on_resident:
+            listener(entry)
+
+    def hold(self, entry: Entry) -> None:
+        """Keep an entry, and so its ancestors, until `release`."""
+        node: Entry | None = entry
+        while node is not None:
+            node.holds += 1
+            if node.holds > 1:
+                break
+            self._held_bytes += node.size_bytes
+            node = node.parent
+
+    def release(self, entry: Entry) -> None:
+        node: Entry | None = entry
+        while node is not None:
+            node.holds -= 1
+            if node.holds:
+                break
+            self._held_bytes -= node.size_bytes
+            node = node.parent
+        self._settle(entry)
+
+    def doom(self, entry: Entry) -> None:
+        """Put an incomplete entry, and all that hangs off it, first in line for eviction."""
+        stack = [entry]
+        while stack:
+            entry = stack.pop()
+            if not entry.doomed:
+                entry.doomed = True
+                stack.extend(entry.children())
+                if entry.evictable:
+                    self._doomed_leaves[entry] = None
+
+    def revive(self, entry: Entry) -> None:
+        """Undo `doom` for an entry that has a writer again, and for what is whole below it."""
+        stack = [entry]
+        while stack:
+            entry = stack.pop()
+            entry.doomed = False
+            self._doomed_leaves.pop(entry, None)
+            if entry.evictable:
+                self.policy.offer(entry)
+            stack.extend(child for child in entry.children() if child.missing == child.writing)
+
+    def _allocate(self, part_bytes: tuple[int, ...], size_bytes: int) -> tuple[Extents, ...] | None:
+        if size_bytes > self.allocator.size_bytes - self._held_bytes:
+            return None  # Evicting could not help, so nothing is evicted.
+        if not size_bytes:
+            while not self._spare_empty_entries:
+                if not self._evict():
+                    return None
+            self._spare_empty_entries -= 1
+        slots: list[Extents] = []
+        for payload_bytes in part_bytes:
+            while (
+                extents := self.allocator.allocate(payload_bytes) if payload_bytes else ()
+            ) is None:
+                if not self._evict():
+                    for slot in slots:
+                        self.allocator.free(slot)
+                    return None
+            slots.append(extents)
+        return tuple(slots)
+
+    def _evict(self) -> bool:
+        victim = None
+        while self._doomed_leaves and victim is None:
+            leaf, _ = self._doomed_leaves.popitem()
+            victim = leaf if leaf.evictable else None
+        if victim is None and (victim := self.policy.pop()) is None:
+            return False
+        self.counters.evictions += 1
+        self.counters.evicted_bytes += victim.size_bytes
+        self._settle(self._remove(victim))
+        return True
+
+    def _settle(self, entry: Entry | None) -> None:
+        """Deal with an entry that may just have become a leaf that nobody holds."""
+        while entry is not None and entry.first_child is None and not entry.holds:
+            if entry.parent is None:
+                entry.tree.unlink(entry)
+                self._drop_if_unused(entry.tree)
+            elif not entry.doomed:
+                self.policy.offer(entry)
+            elif 0 < entry.missing.bit_count() == sum(map(bool, entry.slots)):
+                entry = self._remove(entry)  # Nothing was ever committed to it.
+                continue
+            else:
+                self._doomed_leaves[entry] = None
+            return
+
+    def _remove(self, leaf: Entry) -> Entry | None:
+        """Free a leaf, and return its parent."""
+        parent = leaf.parent
+        if not leaf.missing:
+            for listener in self.on_evicted:
+                listener(leaf)
+            if leaf.point and parent is not None and parent.positions:
+                parent.positions[leaf.position] -= 1
+                if not parent.positions[leaf.position]:
+                    del parent.positions[leaf.position]
+        for slot in leaf.slots:
+            self.allocator.free(slot)
+        self._spare_empty_entries += not leaf.size_bytes
+        self._doomed_leaves.pop(leaf, None)
+        leaf.tree.incomplete.pop(leaf, None)
+        leaf.tree.unlink(leaf)
+        return parent
+
+    def _drop_if_unused(self, tree: Tree) -> None:
+        if not tree.sessions and not tree.entries:
+            del self.trees[_identity(tree.scope)]
+
+
+def _identity(scope: Scope) -> Scope:
+    return Scope("", scope.chunk_tokens, scope.parts, scope.needs_point)
