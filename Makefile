@@ -6,10 +6,14 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: setup lint test test-quick
 .NOTPARALLEL:
 
-setup: .venv/.ready
+setup: .venv/.ready .venv-lmcache/.ready
 
 .venv/.ready: pyproject.toml scripts/setup-vllm.sh
 	scripts/setup-vllm.sh
+	touch $@
+
+.venv-lmcache/.ready: .venv/.ready scripts/setup-lmcache.sh
+	scripts/setup-lmcache.sh
 	touch $@
 
 lint: setup

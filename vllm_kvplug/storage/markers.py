@@ -7,6 +7,7 @@ tokens leaves "@", "@2", "@2a" and "@2a7". A reader walks down that trie, one ro
 Markers are hints, and are never read. A false one costs a question, and a lost one a miss.
 """
 
+from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.storage.tier import RecordId
 
@@ -20,6 +21,11 @@ def point_markers(parent: Key, tail_tokens: int, chunk_tokens: int) -> list[Reco
     """The markers that lead to a point `tail_tokens` past the chunk or root `parent`."""
     label = f"{ANY_POINT}{tail_tokens:0{_digits(chunk_tokens)}x}"
     return [RecordId(parent, label[:stop]) for stop in range(1, len(label) + 1)]
+
+
+def kind_marker(point: Key, kind: PointKind) -> RecordId:
+    """The marker, under a point's own key, that says what kind of point it is."""
+    return RecordId(point, f"@{kind}")
 
 
 def markers_below(marker: RecordId, chunk_tokens: int) -> list[RecordId]:

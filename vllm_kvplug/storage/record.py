@@ -58,6 +58,12 @@ def check(view: memoryview, record: Record) -> Verdict:
     return Verdict.SOUND if fields == _fields(view, record) else Verdict.DAMAGED
 
 
+def spoil(view: memoryview, record: Record) -> None:
+    """Make `check` find the record damaged, whatever its memory held before."""
+    start = record.extents[0][0]
+    view[start : start + len(MAGIC)] = bytes(len(MAGIC))
+
+
 def _fields(view: memoryview, record: Record) -> bytes:
     label = record.id.label.encode()
     if len(label) > MAX_LABEL_BYTES:

@@ -59,7 +59,11 @@ class Tier(ABC):
 
     @abstractmethod
     def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
-        """Read into each record's memory. False for one that is absent or could not be read."""
+        """Read into each record's memory. False for one that is absent or could not be read.
+
+        One that is stored with another size should be True, and spoiled (see `record.spoil`), so
+        that the caller finds it damaged and has it removed.
+        """
 
     @abstractmethod
     def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:

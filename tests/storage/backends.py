@@ -1,0 +1,174 @@
+"""The real store behind each tier. A backend listed in test_contract.py must pass the contract."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import closing
+from http.client import HTTPConnection
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+TIMEOUT_S = 30
+
+
+def eventually(condition, limit_s=60):
+    deadline = time.monotonic() + limit_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+class Backend:
+    """A store in `folder`. After `kill`, `start` brings it back at the same `spec`."""
+
+    spec: str | dict
+    """What goes in the `storage` setting."""
+    writable = True
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def env(self):
+        """Variables that its tier needs."""
+        return {}
+
+    def start(self):
+        pass
+
+    def kill(self):
+        pass
+
+    def seed(self, tier, shelf, records):
+        """Have the store hold these sealed records."""
+        assert tier.put(records, TIMEOUT_S) == [True] * len(records)
+
+
+class Server(Backend):
+    """A backend that is a process on a loopback port."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.process = None
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+
+    def command(self):
+        raise NotImplementedError
+
+    def start(self):
+        with open(self.folder / "server.log", "ab") as log:
+            self.process = subprocess.Popen(self.command(), stdout=log, stderr=log)
+        eventually(self._listens)
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def _listens(self):
+        assert self.process.poll() is None, (self.folder / "server.log").read_text()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+def need_lmcache():
+    if not find_spec("lmcache"):
+        pytest.skip("needs LMCache: run scripts/setup-lmcache.sh")
+
+
+class Disk(Backend):
+    """To kill it is to put a plain file in its place."""
+
+    def __init__(self, folder):
+        need_lmcache()
+        super().__init__(folder / "disk")
+        self.spec = f"lmcache+fs://{self.folder}"
+
+    def start(self):
+        if self.folder.is_file():
+            self.folder.unlink()
+
+    def kill(self):
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.touch()
+
+    def files(self):
+        return [path for path in self.folder.rglob("*") if path.is_file()]
+
+
+class Table(Backend):
+    """An adapter that has no URL of ours: LMCache's file adapter in Python."""
+
+    def __init__(self, folder):
+        need_lmcache()
+        super().__init__(folder)
+        self.spec = {"type": "fs", "base_path": str(folder / "table")}
+
+
+class Redis(Server):
+    password = "dummy-redis-password"
+
+    def __init__(self, folder):
+        need_lmcache()
+        if not shutil.which("redis-server"):
+            pytest.skip("needs a Redis server: apt-get install redis-server")
+        super().__init__(folder)
+        self.spec = f"lmcache+redis://127.0.0.1:{self.port}"
+
+    def env(self):
+        return {"REDIS_PASSWORD": self.password}
+
+    def command(self):
+        options = f"--bind 127.0.0.1 --port {self.port} --requirepass {self.password} --save"
+        return ["redis-server", *options.split(), "", "--dir", self.folder]
+
+
+class S3(Server):
+    password = "dummy-s3-secret"
+    minio = ROOT / ".venv-s3/bin/minio"
+
+    def __init__(self, folder):
+        need_lmcache()
+        if not self.minio.exists():
+            pytest.skip("needs an S3 server: micromamba create -p .venv-s3 minio-server")
+        super().__init__(folder)
+        (folder / "s3/bucket").mkdir(parents=True)
+        self.spec = f"lmcache+s3://bucket/some/prefix?endpoint=http://127.0.0.1:{self.port}"
+
+    def env(self):
+        return {
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": self.password,
+            "AWS_SESSION_TOKEN": "",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    def command(self):
+        login = f"MINIO_ROOT_USER=dummy MINIO_ROOT_PASSWORD={self.password}"
+        quiet = "MINIO_UPDATE=off MINIO_BROWSER=off MINIO_CALLHOME_ENABLE=off MINIO_CI_CD=on"
+        options = f"--address 127.0.0.1:{self.port} --certs-dir {self.folder}/certs"
+        server = [self.minio, "server", self.folder / "s3", *options.split()]
+        return ["env", *login.split(), *quiet.split(), *server]
+
+    def start(self):
+        super().start()
+        eventually(self._is_ready)
+
+    def _is_ready(self):
+        with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET", "/minio/health/cluster")
+            return connection.getresponse().status == 200

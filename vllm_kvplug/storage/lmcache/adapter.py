@@ -1,0 +1,111 @@
+"""Blocking calls, from any number of threads, on one of LMCache's event-driven L2 adapters."""
+
+import mmap
+import os
+import select
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from lmcache.v1.distributed.api import ObjectKey
+from lmcache.v1.distributed.internal_api import L1MemoryDesc
+from lmcache.v1.distributed.l2_adapters import create_l2_adapter
+from lmcache.v1.distributed.l2_adapters.config import get_l2_adapter_config_class
+from lmcache.v1.memory_management import BytesBufferMemoryObj
+
+from vllm_kvplug.storage.tier import Memory
+
+_CLOSE_S = 2.0
+
+
+class Adapter:
+    """Calls raise `TimeoutError` after `timeout_s`, and leave their task running.
+
+    One that is dropped closes when its last caller has left.
+    """
+
+    def __init__(self, table: Mapping[str, Any], memory: Memory) -> None:
+        # Otherwise LMCache imports every adapter that sorts before this one, which takes seconds.
+        with suppress(ImportError):
+            import_module(f"lmcache.v1.distributed.l2_adapters.{table['type']}_l2_adapter")
+        config = get_l2_adapter_config_class(table["type"]).from_dict(dict(table))
+        pool = L1MemoryDesc(memory.address, memory.size_bytes, mmap.PAGESIZE)
+        self._l2 = create_l2_adapter(config, pool)
+        self._progress = threading.Condition()
+        self._stored: dict[int, Any] = {}
+        self.keys_seen = 0
+        unused, in_use = os.pipe()
+        self._hang_up = weakref.finalize(self, os.close, in_use)
+        self._hang_up.atexit = False
+        self._watcher = threading.Thread(
+            target=_watch, args=(self._l2, self._progress, unused), name="lmcache", daemon=True
+        )
+        self._watcher.start()
+
+    def close(self) -> None:
+        self._hang_up()
+        self._watcher.join(_CLOSE_S)
+
+    @property
+    def healthy(self) -> bool:
+        """Adapters answer a failed call as they do a miss. This is all they admit."""
+        status = self._l2.report_status()
+        return bool(status["is_healthy"]) and not status.get("connection_failures")
+
+    def exists(self, keys: list[ObjectKey], timeout_s: float) -> list[bool]:
+        self.keys_seen += len(keys)
+        task = self._l2.submit_lookup_and_lock_task(keys, {})
+        bitmap = self._wait(lambda: self._l2.query_lookup_and_lock_result(task), timeout_s)
+        self._l2.submit_unlock([keys[index] for index in bitmap.get_indices_list()])
+        return [bitmap.test(index) for index in range(len(keys))]
+
+    def load(
+        self, keys: list[ObjectKey], buffers: Sequence[memoryview], timeout_s: float | None
+    ) -> list[bool]:
+        objects = [BytesBufferMemoryObj(buffer) for buffer in buffers]
+        task = self._l2.submit_load_task(keys, objects)
+        bitmap = self._wait(lambda: self._l2.query_load_result(task), timeout_s)
+        return [bitmap.test(index) for index in range(len(keys))]
+
+    def store(
+        self, keys: list[ObjectKey], buffers: Sequence[memoryview], timeout_s: float | None
+    ) -> list[bool]:
+        def result() -> Any:
+            self._stored.update(self._l2.pop_completed_store_tasks())
+            return self._stored.pop(task, None)
+
+        self.keys_seen += len(keys)
+        objects = [BytesBufferMemoryObj(buffer) for buffer in buffers]
+        task = self._l2.submit_store_task(keys, objects)
+        return [self._wait(result, timeout_s).is_successful()] * len(keys)
+
+    def delete(self, keys: list[ObjectKey]) -> None:
+        self._l2.delete(keys)
+
+    def _wait(self, result: Callable[[], Any], timeout_s: float | None) -> Any:
+        with self._progress:
+            # In a list, since an empty bitmap and a store of no new bytes are both falsy.
+            done = self._progress.wait_for(
+                lambda: [r] if (r := result()) is not None else [], timeout_s
+            )
+        if not done:
+            raise TimeoutError(f"no answer within {timeout_s:g} s")
+        return done[0]
+
+
+def _watch(l2: Any, progress: threading.Condition, unused: int) -> None:
+    """Wake the callers whenever a task ends, and close the adapter when `unused` hangs up."""
+    poller = select.poll()
+    for fd in (l2.get_store_event_fd(), l2.get_load_event_fd(), l2.get_lookup_and_lock_event_fd()):
+        poller.register(fd, select.POLLIN)
+    poller.register(unused, select.POLLIN)
+    while unused not in (ready := dict(poller.poll())):
+        for fd in ready:
+            os.read(fd, 8)
+        with progress:
+            progress.notify_all()
+    os.close(unused)
+    l2.close()

@@ -1,0 +1,135 @@
+"""Any LMCache adapter as a tier. Subclasses mend the faults of the adapters that we know."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lmcache.v1.distributed.api import ObjectKey
+
+from vllm_kvplug.errors import ConfigError, TierError
+from vllm_kvplug.storage.lmcache.adapter import Adapter
+from vllm_kvplug.storage.lmcache.window import Window
+from vllm_kvplug.storage.record import record_name, spoil
+from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
+
+Transfer = Callable[[Adapter, list[ObjectKey], Sequence[memoryview], float | None], list[bool]]
+
+_SECRET_FIELD = re.compile("pass|secret|token|key|credential", re.IGNORECASE)
+_KEYS_PER_ADAPTER = 200_000
+
+
+class AdapterTier(Tier):
+    """The adapter that `table` configures. `prefix` starts the name of every object."""
+
+    revocable = False
+    """Whether the adapter reaches memory only through the page tables, and not by DMA. Only then
+    can a late transfer be cut off from the pool; otherwise it is waited for."""
+    stateless = False
+    """Whether all that the adapter holds is in its store, so that a new one can take its place."""
+
+    def __init__(
+        self, name: str, table: Mapping[str, Any], memory: Memory, prefix: str = "kvplug"
+    ) -> None:
+        self.name = name
+        self._table = table
+        self._memory = memory
+        self._prefix = prefix
+        self._lock = threading.Lock()
+        if ignored := table.keys() & {"eviction", "serde"}:
+            raise ConfigError(f"{name}: `{min(ignored)}` works only inside an LMCache server")
+        try:
+            self._adapter: Adapter | None = self._connect()
+        except TierError:
+            self._adapter = None
+        except Exception as error:
+            raise ConfigError(f"{name}: {self._describe(error)}") from None
+
+    def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
+        if not ids:
+            return []
+        with self._connected() as adapter:
+            return adapter.exists(self._keys(ids), timeout_s)
+
+    def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        read = self._transfer(Adapter.load, records, timeout_s)
+        failed = [record for record, ok in zip(records, read, strict=True) if not ok]
+        misfits = self._misfits(failed, timeout_s) if failed else set()
+        for record in misfits:
+            spoil(self._memory.view, record)
+        return [ok or record in misfits for record, ok in zip(records, read, strict=True)]
+
+    def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        return self._transfer(Adapter.store, records, timeout_s)
+
+    def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
+        with self._connected() as adapter:
+            adapter.delete(self._keys(ids))
+
+    def close(self) -> None:
+        if adapter := self._adapter:
+            adapter.close()
+
+    def _connect(self) -> Adapter:
+        return Adapter(self._table, self._memory)
+
+    def _misfits(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
+        """Of records that could not be read, those that are stored with another size.
+
+        Adapters do not say why a read failed. This takes a second failure as the sign.
+        """
+        claimed = self.exists([record.id for record in failed], timeout_s)
+        present = [record for record, there in zip(failed, claimed, strict=True) if there]
+        read = self._transfer(Adapter.load, present, timeout_s)
+        return {record for record, ok in zip(present, read, strict=True) if not ok}
+
+    def _transfer(self, move: Transfer, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        if not records:
+            return []
+        keys = self._keys([record.id for record in records])
+        with self._connected() as adapter:
+            if not self.revocable:
+                return move(adapter, keys, [self._buffer(record) for record in records], None)
+            window = Window(self._memory, records)
+            try:
+                return move(adapter, keys, window.buffers, timeout_s)
+            except BaseException:
+                window.revoke()
+                raise
+
+    def _buffer(self, record: Record) -> memoryview:
+        if len(record.extents) > 1:
+            return Window(self._memory, [record]).buffers[0]
+        offset, length = record.extents[0]
+        return self._memory.view[offset : offset + length]
+
+    def _keys(self, ids: Sequence[RecordId]) -> list[ObjectKey]:
+        return [ObjectKey(bytes.fromhex(record_name(id)), self._prefix, 0) for id in ids]
+
+    @contextmanager
+    def _connected(self) -> Iterator[Adapter]:
+        """An adapter to use. One that fails is replaced, since none of them reconnects."""
+        try:
+            with self._lock:
+                # Adapters remember every key that they have stored, with no bound.
+                if self._adapter and self._adapter.keys_seen > _KEYS_PER_ADAPTER:
+                    self._disconnect()
+                adapter = self._adapter = self._adapter or self._connect()
+            yield adapter
+            if not adapter.healthy:
+                raise TierError("cannot be reached")
+        except Exception as error:
+            self._disconnect()
+            raise TierError(self._describe(error)) from None
+
+    def _disconnect(self) -> None:
+        if self.stateless:
+            self._adapter = None
+
+    def _describe(self, error: Exception) -> str:
+        text = str(error) or type(error).__name__
+        for field, value in self._table.items():
+            if value and _SECRET_FIELD.search(field):
+                text = text.replace(str(value), "***")
+        return text

@@ -1,0 +1,46 @@
+"""A second mapping of records' pages, in which each record is one buffer."""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+from vllm_kvplug.errors import TierError
+from vllm_kvplug.storage.tier import Memory, Record
+
+_MAP_FIXED = 0x10
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+
+# A library may hold raw addresses in these for ever, so the addresses are never used again.
+_revoked: list[mmap.mmap] = []
+
+
+class Window:
+    """Maps `records`, whatever their extents, with no copy. It lasts as long as its buffers."""
+
+    def __init__(self, memory: Memory, records: Sequence[Record]) -> None:
+        size_bytes = sum(_whole_pages(record.size_bytes) for record in records)
+        self._map = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        self.buffers: list[memoryview] = []
+        start = 0
+        for record in records:
+            self.buffers.append(memoryview(self._map)[start : start + record.size_bytes])
+            for offset, length in record.extents:
+                self._remap(start, length, mmap.MAP_SHARED | mmap.MAP_POPULATE, memory.fd, offset)
+                start += _whole_pages(length)
+
+    def revoke(self) -> None:
+        """Cut the buffers off from the pool, so that a transfer that is still going is harmless."""
+        self._remap(0, len(self._map), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        _revoked.append(self._map)
+
+    def _remap(self, start: int, length: int, flags: int, fd: int, offset: int) -> None:
+        address, access = self._address + start, mmap.PROT_READ | mmap.PROT_WRITE
+        if _mmap(address, length, access, flags | _MAP_FIXED, fd, offset) != address:
+            raise TierError(f"cannot map a record (errno {ctypes.get_errno()})")
+
+
+def _whole_pages(size_bytes: int) -> int:
+    return -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
