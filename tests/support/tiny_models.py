@@ -56,6 +56,34 @@ FAMILIES = {
             "tie_word_embeddings": False,
         },
     ),
+    # Small enough for SGLang's kernels to run in Triton's interpreter.
+    "small-gdn": (
+        "Qwen3_5TextConfig",
+        {
+            "hidden_size": 64,
+            "num_hidden_layers": 2,
+            "layer_types": ["linear_attention", "full_attention"],
+            "full_attention_interval": 2,
+            "head_dim": 32,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 32,
+            "initializer_range": 0.16,
+        },
+    ),
+    "mla": (
+        "DeepseekV3Config",
+        {
+            "num_key_value_heads": 4,
+            "first_k_dense_replace": 4,
+            "q_lora_rank": None,
+            "kv_lora_rank": 64,
+            "qk_rope_head_dim": 32,
+            "qk_nope_head_dim": 32,
+            "v_head_dim": 32,
+        },
+    ),
     "dense": ("LlamaConfig", {"head_dim": 64}),
 }
 
@@ -64,7 +92,7 @@ def tiny_config(family):
     import transformers
 
     class_name, fields = FAMILIES[family]
-    return getattr(transformers, class_name)(**SHAPE, **fields)
+    return getattr(transformers, class_name)(**SHAPE | fields)
 
 
 def build_tiny_model(family, folder, seed=0):
