@@ -1,0 +1,1 @@
+"""What a model keeps in its cache, and what follows from that. No engine, no torch."""

@@ -1,0 +1,126 @@
+"""The geometry that a running engine gets: its own groups, and the chunk size that applies."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from vllm_kvplug.errors import ConfigError, GeometryError
+from vllm_kvplug.models.catalog import bundled, match_bundled, read_model
+from vllm_kvplug.models.derive import derive
+from vllm_kvplug.models.shape import Model
+from vllm_kvplug.models.sizing import Deployment, size_caches, state_block_sizes
+from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry, Group, GroupKind
+from vllm_kvplug.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+def choose_geometry(
+    groups: Sequence[Group],
+    hf_config: Mapping[str, Any],
+    settings: Settings,
+    *,
+    tp: int,
+    dcp: int,
+    pp: int,
+    kv_cache_dtype: str,
+    vllm_blocks: bool = True,
+) -> Geometry:
+    """The chunk size is the setting's, the user's file's, the bundled config's or the default.
+
+    The groups are always the engine's. Pass `vllm_blocks=False` for an engine that does not
+    size its blocks as vLLM does, so that they are not compared.
+    """
+    deployment = Deployment(tp, dcp, pp, kv_cache_dtype) if vllm_blocks else None
+    served = derive(hf_config)
+
+    if settings.geometry is not None:
+        model = read_model(settings.geometry)
+        differences = [*_compare_models(model, served), *_compare(model, groups, deployment)]
+        if differences:
+            raise GeometryError(
+                f"the geometry file {str(settings.geometry)!r} disagrees with the running engine:"
+                + "".join(f"\n  {difference}" for difference in differences)
+            )
+        explicit = model.chunk_tokens if settings.chunk_tokens is None else settings.chunk_tokens
+        return Geometry.of(groups, explicit)
+
+    name = match_bundled(served)
+    if name is None:
+        return Geometry.of(groups, settings.chunk_tokens)
+    model = bundled()[name]
+    geometry = Geometry.of(
+        groups, settings.chunk_tokens, model.chunk_tokens or DEFAULT_CHUNK_TOKENS
+    )
+    differences = list(_compare(model, groups, deployment))
+    if settings.chunk_tokens is None and model.chunk_tokens not in (None, geometry.chunk_tokens):
+        differences.append(_differ("chunk_tokens", model.chunk_tokens, geometry.chunk_tokens))
+    if differences:
+        logger.warning(
+            "The bundled config %s disagrees with the running engine, whose geometry is used: %s",
+            name,
+            "; ".join(differences),
+        )
+    return geometry
+
+
+def _differ(what: str, configured: object, running: object) -> str:
+    return f"{what}: {configured} in the config, {running} in the engine"
+
+
+def _compare_models(model: Model, served: Model) -> Iterator[str]:
+    if model.unknown or served.unknown:
+        return
+    ours, theirs = _flatten(model), _flatten(served)
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key):
+            yield _differ(key, ours.get(key, "nothing"), theirs.get(key, "nothing"))
+
+
+def _flatten(model: Model) -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for name, value in msgspec.to_builtins(model.caches).items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": each for key, each in value.items() if each is not None}
+        elif value is not None:
+            flat[name] = value
+    return flat
+
+
+def _compare(model: Model, groups: Sequence[Group], deployment: Deployment | None) -> Iterator[str]:
+    if model.unknown:
+        return
+    tables = {
+        GroupKind.FULL: model.attention or model.mla,
+        GroupKind.WINDOW: model.window,
+        GroupKind.STATE: model.state,
+    }
+    ours = [kind for kind in GroupKind if tables[kind]]
+    theirs = [kind for kind in GroupKind if any(group.kind is kind for group in groups)]
+    # An engine may keep every token of a window's layers, and then calls them full attention.
+    if ours != theirs and (model.state or theirs != [GroupKind.FULL]):
+        yield _differ("groups", " + ".join(ours), " + ".join(theirs))
+    elif deployment is not None:
+        yield from _compare_blocks(model, groups, deployment)
+
+
+def _compare_blocks(model: Model, groups: Sequence[Group], deployment: Deployment) -> Iterator[str]:
+    """A hybrid's block follows from its config. Other blocks are the attention backend's choice."""
+    blocks = [g.tokens_per_block // g.dcp for g in groups if g.kind is GroupKind.FULL]
+    if not blocks or not (model.state or model.block_size):
+        return
+    try:
+        expected = state_block_sizes(model, deployment) or [
+            size_caches(model, deployment)[0].group.tokens_per_block // deployment.dcp
+        ]
+    except GeometryError as error:
+        yield str(error)
+    except ConfigError:
+        return  # No size is known for this KV dtype, so none can disagree.
+    else:
+        if not set(blocks).intersection(expected):
+            difference = _differ("tokens in a block, before DCP", expected[0], blocks[0])
+            reachable = blocks[0] > expected[0] or not model.state
+            yield difference + reachable * f" (a geometry file can say block_size = {blocks[0]})"

@@ -1,0 +1,107 @@
+"""What a model's layers keep between tokens. These structs are the format of a geometry file."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=1, le=1 << 24)]
+MAX_LAYERS = 1024
+
+ATTENTION, WINDOW, STATE, BOTH, NO_CACHE = "A", "W", "S", "B", "-"
+"""The letters of `Model.layers`. `BOTH` is full attention and a state in one layer."""
+
+
+class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A table of a geometry file."""
+
+
+class Attention(Table, frozen=True):
+    """Keys and values for each head. TP divides the heads."""
+
+    kv_heads: Count
+    head_dim: Count
+
+
+class Window(Attention, frozen=True):
+    window_tokens: Count
+
+
+class Latent(Table, frozen=True):
+    """Multi-head latent attention: one vector a token, which TP does not divide."""
+
+    dim: Count
+    indexer_bytes: Count | None = None
+    """A sparse-attention indexer's cache, for each token and layer."""
+
+
+class State(Table, frozen=True):
+    """A matrix of `head_dim` x `state_dim` for each head, behind a short convolution."""
+
+    family: Literal["gdn", "kda", "mamba2"]
+    heads: Count
+    head_dim: Count
+    state_dim: Count
+    groups: Count
+    """The heads that keys have: Mamba2's B and C groups."""
+    conv_kernel: Count
+    dtype: Literal["bfloat16", "float16", "float32"]
+
+
+class Model(Table, frozen=True, kw_only=True):
+    """One model's caches, for the whole model: parallelism comes from the deployment."""
+
+    repositories: tuple[str, ...] = ()
+    """Hugging Face ids. The first goes into the engine command."""
+    source: str = ""
+    unknown: str = ""
+    """Why the geometry cannot be derived, if it cannot."""
+    layers: Annotated[str, Meta(max_length=2 * MAX_LAYERS)] = ""
+    """A letter for each layer, in order. White space means nothing."""
+    repeat: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
+    query_heads: Count | None = None
+    kv_cache_dtype: str = "auto"
+    """What a quantized checkpoint makes of `auto`."""
+    block_size: Count | None = None
+    """As vLLM's `--block-size`: a hybrid's block is rounded up to a multiple of it."""
+    chunk_tokens: int | None = None
+    attention: Attention | None = None
+    mla: Latent | None = None
+    window: Window | None = None
+    state: State | None = None
+
+    def __post_init__(self) -> None:
+        if not self.unknown:
+            self._check_layers()
+
+    @property
+    def pattern(self) -> str:
+        """A letter for each layer of the whole model."""
+        return "".join(self.layers.split()) * self.repeat
+
+    @property
+    def caches(self) -> dict[str, object]:
+        """All that tells one model's caches from another's, by its name in a geometry file."""
+        tables = {name: getattr(self, name) for name in ("attention", "mla", "window", "state")}
+        return {"layers": self.pattern, **tables}
+
+    def _check_layers(self) -> None:
+        letters = set(self.pattern)
+        if not letters - {NO_CACHE} or letters - {ATTENTION, WINDOW, STATE, BOTH, NO_CACHE}:
+            raise ValueError(
+                "`layers` needs a letter for each layer: A (full attention), W (sliding window), "
+                "S (recurrent state), B (both A and S) or - (no cache)"
+            )
+        if len(self.pattern) > MAX_LAYERS:
+            raise ValueError(f"`layers` has more than {MAX_LAYERS:,} layers")
+        if self.attention and self.mla:
+            raise ValueError("give [attention] or [mla], not both")
+        for name, table, users in (
+            ("[attention] or [mla]", self.attention or self.mla, ATTENTION + BOTH),
+            ("[window]", self.window, WINDOW),
+            ("[state]", self.state, STATE + BOTH),
+        ):
+            used = letters.intersection(users)
+            if used and not table:
+                raise ValueError(f"`layers` has {min(used)}, which needs the table {name}")
+            if table and not used:
+                raise ValueError(f"the table {name} is for {users[0]}, which `layers` lacks")
