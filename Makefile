@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: setup lint test test-quick
 .NOTPARALLEL:
 
-setup: .venv/.ready .venv-lmcache/.ready
+setup: .venv/.ready .venv-lmcache/.ready .venv/.network-ready
 
 .venv/.ready: pyproject.toml scripts/setup-vllm.sh
 	scripts/setup-vllm.sh
@@ -14,6 +14,10 @@ setup: .venv/.ready .venv-lmcache/.ready
 
 .venv-lmcache/.ready: .venv/.ready scripts/setup-lmcache.sh
 	scripts/setup-lmcache.sh
+	touch $@
+
+.venv/.network-ready: .venv/.ready scripts/setup-network.sh
+	scripts/setup-network.sh
 	touch $@
 
 lint: setup

@@ -7,12 +7,16 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self
 
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.sizes import format_size, parse_size, quote, split_quantity
+from vllm_kvplug.storage.urls import check_spec
+
+__all__ = ["Settings", "format_size", "parse_size", "read_toml", "split_address"]
+from vllm_kvplug.storage.remote.address import listen_url
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_SOCKET_PATH_BYTES = 107
@@ -48,7 +52,7 @@ class Settings:
     """The `kvplug` executable that starts the pool. None is this environment's."""
     autostart: bool = True
     listen: str | None = None
-    """HOST:PORT, where the pool serves peers."""
+    """HOST:PORT, where the pool serves peers, perhaps after tcp:// or rdma://."""
     metrics: str | None = None
     """HOST:PORT, where the pool serves Prometheus."""
 
@@ -62,24 +66,6 @@ class Settings:
         if (path := given.pop("config", None)) is not None:
             given = _read_file(path) | given
         return cls(**given)
-
-
-def parse_size(value: object) -> int:
-    """Bytes. `GiB`, `Gi` and `g` are powers of 1,024, and `GB` of 1,000, in either case."""
-    match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgtp])(i?b?)|b|bytes)?", _text(value).lower())
-    if match is None:
-        raise ConfigError(f"{_quote(value)} is not a size, such as 64GiB")
-    number, prefix, suffix = match.groups()
-    scale = (1000 if suffix == "b" else 1024) ** ("kmgtp".index(prefix) + 1) if prefix else 1
-    return int(_decimal(number) * scale)
-
-
-def format_size(size_bytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size_bytes < 1024:
-            return f"{round(size_bytes, 1):g} {unit}"
-        size_bytes /= 1024
-    return f"{round(size_bytes, 2):g} TiB"
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -126,11 +112,11 @@ def _read_table(table: object, folder: Path | None = None) -> dict[str, Any]:
         raise ConfigError('settings are a table, such as {"pool_size": "64GiB"}')
     settings = {}
     for key, value in table.items():
-        name = str(key).strip().lower().replace("-", "_")
+        name = _text(key).lower().replace("-", "_")
         if name not in _READERS:
             nearest = difflib.get_close_matches(name[:64], _READERS, n=1)
             hint = f"did you mean {nearest[0]}?" if nearest else f"known: {', '.join(_READERS)}"
-            raise ConfigError(f"unknown setting {_quote(key)}; {hint}")
+            raise ConfigError(f"unknown setting {quote(key)}; {hint}")
         if name in settings:
             raise ConfigError(f"{name} is given twice")
         if value is None:
@@ -148,24 +134,11 @@ def _read_setting(name: str, value: object) -> Any:
         raise ConfigError(f"{name}: {error}") from None
 
 
-_NUMBER = r"(?:[0-9]{1,3}(?:,[0-9]{3}){1,6}|[0-9][0-9_]{0,24})(?:\.[0-9]{1,20})?|\.[0-9]{1,20}"
-
-
-def _decimal(number: str) -> Decimal:
-    return Decimal(number.replace(",", "").replace("_", ""))
-
-
 def _text(value: object) -> str:
     """A scalar as text. Empty for anything else, which every reader refuses."""
     if isinstance(value, int) and value.bit_length() > 64:
         return ""
     return str(value).strip() if isinstance(value, str | int | float | Path) else ""
-
-
-def _quote(value: object) -> str:
-    """For errors. A URL or a table may hold a password, even under the wrong key."""
-    text = _text(value)
-    return repr(text) if 0 < len(text) <= 40 and not set(text) & set("@=/") else "this"
 
 
 def _expand_home(path: str) -> str:
@@ -199,24 +172,24 @@ def _pool_size(value: object) -> int:
 
 
 def _tokens(value: object) -> int:
-    tokens = _decimal(_text(value)) if re.fullmatch(_NUMBER, _text(value)) else Decimal(0)
-    if not 0 < tokens < 1 << 31 or tokens % 1:
-        raise ConfigError(f"{_quote(value)} is not a positive whole number of tokens")
+    tokens, unit = split_quantity(value) or (0, "")
+    if unit or not 0 < tokens < 1 << 31 or tokens % 1:
+        raise ConfigError(f"{quote(value)} is not a positive whole number of tokens")
     return int(tokens)
 
 
 def _seconds(value: object) -> float:
-    match = re.fullmatch(rf"({_NUMBER})\s*(ms|s)?", _text(value).lower())
-    seconds = float(_decimal(match[1])) / (1000 if match[2] == "ms" else 1) if match else 0
+    number, unit = split_quantity(value) or (0, "")
+    seconds = float(number) * {"": 1, "s": 1, "ms": 0.001}.get(unit, 0)
     if not 0 < seconds <= MAX_TIMEOUT_S:
-        raise ConfigError(f"{_quote(value)} is not a time above 0 and up to {MAX_TIMEOUT_S} s")
+        raise ConfigError(f"{quote(value)} is not a time above 0 and up to {MAX_TIMEOUT_S} s")
     return seconds
 
 
 def _flag(value: object) -> bool:
     word = _text(value).lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ConfigError(f"{_quote(value)} is neither true nor false")
+        raise ConfigError(f"{quote(value)} is neither true nor false")
     return word in ("true", "yes", "on", "1")
 
 
@@ -226,7 +199,7 @@ def _kinds(value: object) -> frozenset[PointKind]:
     for item in items:
         for word in _text(item).lower().replace(",", " ").split() or [""]:
             if word not in (*PointKind, "all", "none"):
-                raise ConfigError(f"{_quote(word)} is not {', '.join(PointKind)}, all or none")
+                raise ConfigError(f"{quote(word)} is not {', '.join(PointKind)}, all or none")
             kinds.update(kind for kind in PointKind if word in (kind, "all"))
     return frozenset(kinds)
 
@@ -242,11 +215,17 @@ def _storage(value: object) -> tuple[StorageSetting, ...]:
             raise ConfigError(
                 f"tier {number} is not a table or a URL, such as lmcache+fs:///mnt/kv"
             )
+        check_spec(tiers[-1])
     return tuple(tiers)
 
 
 def _address(value: object) -> str:
     split_address(_text(value))
+    return _text(value)
+
+
+def _listen(value: object) -> str:
+    listen_url(_text(value))
     return _text(value)
 
 
@@ -262,6 +241,6 @@ _READERS: dict[str, Callable[[object], object]] = {
     "pool_timeout": _seconds,
     "pool_command": _command,
     "autostart": _flag,
-    "listen": _address,
+    "listen": _listen,
     "metrics": _address,
 }

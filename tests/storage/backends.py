@@ -45,6 +45,9 @@ class Backend:
     def kill(self):
         pass
 
+    def close(self):
+        self.kill()
+
     def seed(self, tier, shelf, records):
         """Have the store hold these sealed records."""
         assert tier.put(records, TIMEOUT_S) == [True] * len(records)

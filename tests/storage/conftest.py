@@ -19,7 +19,7 @@ def backend(request, tmp_path, monkeypatch):
         backend.start()
         yield backend
     finally:
-        backend.kill()
+        backend.close()
 
 
 @pytest.fixture

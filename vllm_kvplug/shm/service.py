@@ -17,6 +17,7 @@ from vllm_kvplug.shm.headroom import SPARE_BYTES, available_bytes, choose_pool_b
 from vllm_kvplug.shm.launch import storage_digest
 from vllm_kvplug.shm.limits import MAX_CONNECTIONS
 from vllm_kvplug.shm.memory import PoolMemory, create_memory
+from vllm_kvplug.shm.peering import offer
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.server import Server, Tiers
 
@@ -46,11 +47,17 @@ async def _serve(
     pool = Pool(memory.size_bytes)
     async with contextlib.AsyncExitStack() as stack:
         tiers: Tiers | None = None
-        if settings.storage or settings.listen:
+        if settings.storage:
             raise ConfigError("storage tiers are not wired in yet")
+        if settings.listen:
+            await stack.enter_async_context(offer(pool, memory, settings.listen))
         listener.listen(MAX_CONNECTIONS)
         server = Server(listener, pool, memory, storage_digest(settings), tiers, idle_exit_s)
         stack.callback(server.close)
+        if settings.metrics:
+            from vllm_kvplug.shm.metrics import serve_metrics
+
+            await stack.enter_async_context(serve_metrics(settings.metrics, server.stats))
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(stop_signal, server.stopping.set)
         threading.Thread(target=_fill, args=(memory, pool, loop), name="fill", daemon=True).start()

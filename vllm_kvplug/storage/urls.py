@@ -17,6 +17,9 @@ _MODULE_BY_SCHEME = {
     "lmcache+fs": _LMCACHE,
     "lmcache+redis": _LMCACHE,
     "lmcache+s3": _LMCACHE,
+    "mooncake": "vllm_kvplug.storage.mooncake.tier",
+    "rdma": "vllm_kvplug.storage.peer.tier",
+    "tcp": "vllm_kvplug.storage.peer.tier",
 }
 
 

@@ -1,0 +1,1 @@
+"""Mooncake Store as the tier that a cluster shares."""

@@ -1,0 +1,133 @@
+"""A client of Mooncake Store. This runs in a driver process."""
+
+import re
+import socket
+from pathlib import Path
+
+from vllm_kvplug.errors import ConfigError, TierError
+
+Extents = list[tuple[int, int]]
+
+ENVIRONMENT = {
+    # Without these a call that we gave up on would hold its thread for half a minute.
+    "MC_RPC_TIMEOUT_MS": "5000",
+    "MC_RPC_CONNECT_TIMEOUT_MS": "5000",
+    "MC_STORE_CLIENT_SETUP_RETRIES": "2",
+    "MC_STORE_CLIENT_METRIC": "0",
+    "MC_LOG_LEVEL": "ERROR",
+    "GLOG_minloglevel": "2",
+}
+_CONNECT_S = 5.0
+_NO_SPACE = -200
+_OBJECT_STATES = range(-799, -699)
+"""The codes for absent, not ready, lease expired and the like. No transfer is left running."""
+
+
+class Member:
+    """Joins the store, and lends it `segment_bytes` of memory that is not the pool's."""
+
+    def __init__(
+        self,
+        _address: int,
+        _size_bytes: int,
+        master: tuple[str, int],
+        host: str | None,
+        devices: str | None,
+        segment_bytes: int,
+    ) -> None:
+        try:
+            from mooncake import store
+        except ImportError as error:
+            raise ConfigError(
+                "mooncake:// needs vllm-kvplug's extra [mooncake], and the system's libibverbs1, "
+                f"libnuma1 and libcurl4: {error}"
+            ) from error
+        try:
+            with socket.create_connection(master, _CONNECT_S) as probe:
+                routed = probe.getsockname()[0]
+        except OSError as error:
+            raise TierError(f"the master does not answer: {error}") from error
+        self._store, self._config = store.MooncakeDistributedStore(), store.ReplicateConfig()
+        self._rdma, self._lends = devices is not None, segment_bytes > 0
+        protocol = "rdma" if self._rdma else "tcp"
+        name = f"[{master[0]}]" if ":" in master[0] else master[0]
+        code = self._store.setup(
+            host or routed, "P2PHANDSHAKE", segment_bytes, 0, protocol, devices or "",
+            f"{name}:{master[1]}",
+        )  # fmt: skip
+        if code:
+            raise TierError(f"Mooncake could not join the store: error {code}")
+        self._check_registered(segment_bytes)
+
+    def leave(self) -> None:
+        """Without this, the master advertises what we lent for ten seconds more."""
+        if self._lends:
+            self._store.close()
+
+    def _check_registered(self, size_bytes: int) -> None:
+        """Mooncake falls back to TCP in silence. Only a verbs device pins the memory."""
+        pinned = re.search(r"VmPin:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        if self._rdma and pinned and int(pinned[1]) < size_bytes // 1024:
+            raise ConfigError(
+                "Mooncake did not register its memory with the RDMA device. It needs "
+                "ibverbs-providers, access to /dev/infiniband, a `ulimit -l` above the pool's "
+                "size, and MC_FORCE_TCP unset"
+            )
+
+
+class Client(Member):
+    """Lends nothing, so it can be killed at no loss, and moves bytes to and from the pool."""
+
+    def __init__(
+        self,
+        address: int,
+        size_bytes: int,
+        master: tuple[str, int],
+        host: str | None,
+        devices: str | None,
+        replicas: int,
+    ) -> None:
+        super().__init__(address, size_bytes, master, host, devices, 0)
+        self._address, self._config.replica_num = address, replicas
+        if code := self._store.register_buffer(address, size_bytes):
+            raise ConfigError(f"Mooncake could not register the pool (see ulimit -l): error {code}")
+        self._check_registered(size_bytes)
+
+    def exists(self, names: list[str]) -> list[bool]:
+        return [code == 1 for code in _checked(self._store.batch_is_exist(names))]
+
+    def get(self, names: list[str], extents: list[Extents]) -> list[int]:
+        """Each record's stored size, or a negative code. Only one of the right size is read."""
+        addresses, lengths = self._buffers(extents)
+        codes = self._store.batch_get_into_multi_buffers(names, addresses, lengths)
+        for index, code in enumerate(codes):
+            # A record of another size is refused with the same code as a broken transfer.
+            if _is_fault(code):
+                stored_bytes = self._store.get_size(names[index])
+                if stored_bytes < 0 or stored_bytes == sum(lengths[index]):
+                    break
+                codes[index] = stored_bytes
+        return _checked(codes)
+
+    def put(self, names: list[str], extents: list[Extents]) -> list[bool]:
+        buffers = self._buffers(extents)
+        codes = self._store.batch_put_from_multi_buffers(names, *buffers, self._config)
+        return [code == 0 for code in _checked(codes)]
+
+    def discard(self, names: list[str]) -> None:
+        # Reading a record leases it, and a leased one goes only by force.
+        _checked(self._store.batch_remove(names, force=True))
+
+    def _buffers(self, extents: list[Extents]) -> tuple[list[list[int]], list[list[int]]]:
+        addresses = [[self._address + offset for offset, _ in record] for record in extents]
+        return addresses, [[length for _, length in record] for record in extents]
+
+
+def _is_fault(code: int) -> bool:
+    return code < 0 and code != _NO_SPACE and code not in _OBJECT_STATES
+
+
+def _checked(codes: list[int]) -> list[int]:
+    for code in filter(_is_fault, codes):
+        raise TierError(f"Mooncake failed with error {code}")
+    return codes

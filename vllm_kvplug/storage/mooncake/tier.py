@@ -1,0 +1,123 @@
+"""The mooncake:// tier. Membership, placement, replication and eviction are Mooncake's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+from vllm_kvplug.errors import ConfigError, TierError
+from vllm_kvplug.sizes import parse_size
+from vllm_kvplug.storage.mooncake.client import ENVIRONMENT, Client, Member
+from vllm_kvplug.storage.record import record_name, spoil
+from vllm_kvplug.storage.remote.address import Address
+from vllm_kvplug.storage.remote.channel import deadline_in
+from vllm_kvplug.storage.remote.driver import Driver, Process
+from vllm_kvplug.storage.remote.verbs import PORT_OPTIONS, matching_ports
+from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
+from vllm_kvplug.storage.urls import url_options
+
+_BATCH = 4096
+_MIN_SEGMENT_BYTES = 16 << 20
+
+
+class Options(NamedTuple):
+    master: Address
+    host: str | None
+    """Where other members reach this one. By default, the address that routes to the master."""
+    rdma: dict[str, str] | None
+    """Which ports to use, if the protocol is RDMA."""
+    segment_bytes: int
+    replicas: int
+
+    @classmethod
+    def of(cls, url: str) -> Self:
+        options = url_options(url, "protocol", "segment_size", "replicas", "host", *PORT_OPTIONS)
+        ports = {name: options[name] for name in PORT_OPTIONS if name in options}
+        protocol, replicas = options.get("protocol", "tcp"), options.get("replicas", "1")
+        size = options.get("segment_size", "1GiB")
+        segment_bytes = 0 if size == "0" else parse_size(size)
+        if protocol not in ("tcp", "rdma"):
+            raise ConfigError("mooncake:// takes protocol=tcp or protocol=rdma")
+        if ports and protocol == "tcp":
+            raise ConfigError(f"mooncake:// takes {', '.join(ports)} only with protocol=rdma")
+        if replicas not in map(str, range(1, 17)):
+            raise ConfigError("mooncake:// takes replicas from 1 to 16")
+        if 0 < segment_bytes < _MIN_SEGMENT_BYTES:
+            raise ConfigError("mooncake:// takes a segment_size of 0, or of 16MiB or more")
+        rdma = ports if protocol == "rdma" else None
+        return cls(Address.of(url), options.get("host"), rdma, segment_bytes, int(replicas))
+
+
+def open_tier(url: str, memory: Memory) -> Tier:
+    return MooncakeTier(Options.of(url), memory)
+
+
+class MooncakeTier(Tier):
+    """Two members of the store: one moves our bytes, and one holds the memory that we lend.
+
+    The first is killed whenever a transfer fails, and that must not lose the cluster's data.
+    """
+
+    def __init__(self, options: Options, memory: Memory) -> None:
+        self.name = f"mooncake://{options.master}"
+        self._memory = memory
+        devices, environment = None, ENVIRONMENT
+        if options.rdma is not None:
+            ports = matching_ports(options.rdma)
+            # Mooncake stripes over several devices, but has one port number and one fabric.
+            alike = [port for port in ports if port[1:] == ports[0][1:]]
+            devices = ",".join(port.device for port in alike)
+            environment = environment | {"MC_IB_PORT": str(ports[0].port)}
+
+        def start(service: type, last_argument: int) -> Driver:
+            arguments = (options.master, options.host, devices, last_argument)
+            return Driver("Mooncake's client", service, memory.fd, arguments, environment)
+
+        self._client = start(Client, options.replicas)
+        try:
+            self._lender = start(Member, options.segment_bytes) if options.segment_bytes else None
+        except ConfigError:
+            self._client.close()
+            raise
+
+    def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
+        return self._call(Process.ask, timeout_s, "exists", _names(ids))
+
+    def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        sizes_bytes = self._move(timeout_s, "get", records)
+        for record, size_bytes in zip(records, sizes_bytes, strict=True):
+            if 0 <= size_bytes != record.size_bytes:
+                spoil(self._memory.view, record)
+        return [size_bytes >= 0 for size_bytes in sizes_bytes]
+
+    def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        return self._move(timeout_s, "put", records)
+
+    def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
+        self._call(Process.ask, timeout_s, "discard", _names(ids))
+
+    def close(self) -> None:
+        self._client.close()
+        if self._lender:
+            self._lender.close()
+
+    def _move(self, timeout_s: float, method: str, records: Sequence[Record]) -> list[Any]:
+        names, extents = _names([r.id for r in records]), [r.extents for r in records]
+        return self._call(Process.run, timeout_s, method, names, extents)
+
+    def _call(
+        self, how: Callable[..., Any], timeout_s: float, method: str, *columns: Sequence[object]
+    ) -> list[Any]:
+        deadline = deadline_in(timeout_s)
+        results: list[Any] = []
+        try:
+            if self._lender:
+                self._lender.revive()
+            for at in range(0, len(columns[0]), _BATCH):
+                batch = (column[at : at + _BATCH] for column in columns)
+                results += how(self._client.process(deadline), deadline, method, *batch) or []
+        except TierError as error:
+            raise TierError(f"{self.name}: {error}") from error
+        return results
+
+
+def _names(ids: Sequence[RecordId]) -> list[str]:
+    return [f"kvplug/{record_name(id)}" for id in ids]

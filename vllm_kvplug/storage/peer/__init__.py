@@ -1,0 +1,1 @@
+"""One pool reading from another, over plain sockets or RDMA."""

@@ -1,0 +1,86 @@
+"""What a reader and a listener say to each other after the handshake.
+
+A read is `Pin`, `Pinned`, the bytes, `Release`, `Done`. The reader trusts the bytes only after
+`Done`, which proves that the pins outlasted the transfer: a listener that loses patience lets go
+of them and hangs up.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from vllm_kvplug.prefix.keys import KEY_BYTES
+from vllm_kvplug.storage.record import MAX_LABEL_BYTES
+
+MAX_BATCH = 4096
+MAX_HOLD_S = 120.0
+IDLE_S = 30.0
+"""A reader closes a connection after this long unused, and a listener after three times it."""
+
+Id = tuple[
+    Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)],
+    Annotated[str, Meta(max_length=MAX_LABEL_BYTES)],
+]
+Ids = Annotated[list[Id], Meta(max_length=MAX_BATCH)]
+Extent = tuple[Annotated[int, Meta(ge=0)], Annotated[int, Meta(gt=0)]]
+
+
+class Message(Struct, frozen=True, array_like=True, tag=True, forbid_unknown_fields=True):
+    pass
+
+
+class Exists(Message, frozen=True):
+    ids: Ids
+
+
+class Existing(Message, frozen=True):
+    found: list[bool]
+
+
+class Pin(Message, frozen=True):
+    """Hold the records that are there with these sizes, for at most `hold_s`."""
+
+    ids: Ids
+    sizes_bytes: Annotated[list[int], Meta(max_length=MAX_BATCH)]
+    hold_s: Annotated[float, Meta(gt=0, le=MAX_HOLD_S)]
+    stream: bool
+    """Whether their bytes should follow the reply, in order."""
+
+    def __post_init__(self) -> None:
+        if len(self.ids) != len(self.sizes_bytes):
+            raise ValueError("each id needs one size")
+
+
+class Pinned(Message, frozen=True):
+    extents: list[list[Extent]]
+    """Where each record lies in the listener's memory; empty if it is not held."""
+
+
+class Release(Message, frozen=True):
+    pass
+
+
+class Open(Message, frozen=True):
+    """Ask for an RDMA endpoint, which lasts as long as the connection."""
+
+
+class Opened(Message, frozen=True):
+    endpoint: bytes
+    """DLSlime's description of it."""
+
+
+class Connect(Message, frozen=True):
+    """Join the opened endpoint to the reader's."""
+
+    endpoint: bytes
+
+
+class Done(Message, frozen=True):
+    """The reply to `Release` and `Connect`."""
+
+
+class Refused(Message, frozen=True):
+    reason: Annotated[str, Meta(max_length=1000)]
+
+
+Request = Exists | Pin | Open | Connect

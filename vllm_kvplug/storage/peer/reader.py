@@ -1,0 +1,108 @@
+"""One connection to a peer, as its reader uses it."""
+
+import socket
+from collections.abc import Sequence
+from itertools import chain, compress
+from typing import Any, TypeVar
+
+from vllm_kvplug.errors import TierError
+from vllm_kvplug.storage.peer import handshake
+from vllm_kvplug.storage.peer.protocol import (
+    MAX_HOLD_S,
+    Connect,
+    Done,
+    Existing,
+    Exists,
+    Message,
+    Open,
+    Opened,
+    Pin,
+    Pinned,
+    Refused,
+    Release,
+)
+from vllm_kvplug.storage.peer.rdma import Endpoint
+from vllm_kvplug.storage.remote.address import Address
+from vllm_kvplug.storage.remote.channel import Channel, seconds_until
+from vllm_kvplug.storage.remote.driver import Driver
+from vllm_kvplug.storage.tier import Record, RecordId
+
+Reply = TypeVar("Reply", bound=Message)
+
+
+class Reader:
+    """For one thread at a time. After an `OSError` or a `TierError` it must be closed.
+
+    Bytes arrive in `view`: by RDMA if there is a `driver`, and else on the connection.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        secret: bytes,
+        view: memoryview,
+        driver: Driver | None,
+        deadline: float,
+    ) -> None:
+        self._view, self._driver = view, driver
+        self._endpoint: Endpoint | None = None
+        self._channel = Channel(socket.create_connection(address, seconds_until(deadline)))
+        try:
+            handshake.enter(self._channel, secret, deadline)
+        except OSError:
+            self._channel.close()
+            raise
+
+    @property
+    def usable(self) -> bool:
+        return self._channel.is_quiet() and (self._endpoint is None or self._endpoint.alive)
+
+    def exists(self, ids: Sequence[RecordId], deadline: float) -> list[bool]:
+        found = self._ask(Exists(list(ids)), Existing, deadline).found
+        if len(found) != len(ids):
+            raise ConnectionError("its answer does not fit the question")
+        return found
+
+    def get(self, records: Sequence[Record], deadline: float) -> list[bool]:
+        if self._driver and not self._endpoint:
+            self._link(self._driver, deadline)
+        sizes = [record.size_bytes for record in records]
+        hold_s = min(seconds_until(deadline), MAX_HOLD_S)
+        pin = Pin([record.id for record in records], sizes, hold_s, stream=not self._driver)
+        remote = self._ask(pin, Pinned, deadline).extents
+        if len(remote) != len(records) or any(
+            extents and sum(length for _, length in extents) != size
+            for extents, size in zip(remote, sizes, strict=True)
+        ):
+            raise ConnectionError("its answer does not fit the question")
+        held = [bool(extents) for extents in remote]
+        local = chain.from_iterable(record.extents for record in compress(records, held))
+        if self._endpoint:
+            self._endpoint.read(chain.from_iterable(remote), local, deadline)
+        else:
+            for offset, length in local:
+                self._channel.read_into(self._view[offset : offset + length], deadline)
+        self._ask(Release(), Done, deadline)
+        return held
+
+    def close(self) -> None:
+        self._channel.close()
+        if self._endpoint:
+            self._endpoint.close()
+
+    def _link(self, driver: Driver, deadline: float) -> None:
+        process = driver.process(deadline)
+        theirs = self._ask(Open(), Opened, deadline).endpoint
+        self._endpoint = Endpoint(process)
+        # We connect first. If the fabric is broken, it is then our driver that aborts, and not
+        # the one that serves all of the peer's readers.
+        self._endpoint.connect(theirs)
+        self._ask(Connect(self._endpoint.description), Done, deadline)
+
+    def _ask(self, request: Message, expected: type[Reply], deadline: float) -> Reply:
+        self._channel.send(request, deadline)
+        either: Any = expected | Refused
+        reply: Reply | Refused = self._channel.receive(either, deadline)
+        if isinstance(reply, Refused):
+            raise TierError(f"it refused: {reply.reason!r}")
+        return reply

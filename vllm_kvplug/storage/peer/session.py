@@ -1,0 +1,112 @@
+"""A listener's side of one admitted connection."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from vllm_kvplug.errors import TierError
+from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.storage.peer.protocol import (
+    IDLE_S,
+    Connect,
+    Done,
+    Existing,
+    Exists,
+    Id,
+    Message,
+    Open,
+    Opened,
+    Pin,
+    Pinned,
+    Refused,
+    Release,
+    Request,
+)
+from vllm_kvplug.storage.peer.rdma import Endpoint
+from vllm_kvplug.storage.remote.channel import Channel, deadline_in
+from vllm_kvplug.storage.remote.driver import Driver
+from vllm_kvplug.storage.tier import Memory, Record, RecordId
+
+
+class Source(Protocol):
+    """What a listener offers. It is called from several threads at once."""
+
+    @property
+    def memory(self) -> Memory: ...
+
+    def exists(self, ids: Sequence[RecordId]) -> list[bool]: ...
+
+    def pinned(self, ids: Sequence[RecordId]) -> AbstractContextManager[list[Record | None]]:
+        """The records that are there, which stay in place until the context ends."""
+
+    def seal(self, record: Record) -> None:
+        """Give a pinned record its header, unless it has one."""
+
+
+class Session:
+    """`rdma` is the driver, or the reason that there is none."""
+
+    def __init__(self, channel: Channel, source: Source, rdma: Driver | str) -> None:
+        self._channel, self._source, self._rdma = channel, source, rdma
+        self._endpoint: Endpoint | None = None
+        self._linked = False
+
+    def serve(self) -> None:
+        """Ends only with an `OSError`, and then holds no pin and no endpoint."""
+        try:
+            while True:
+                request = self._channel.receive(Request, deadline_in(3 * IDLE_S))
+                try:
+                    reply = self._answer(request)
+                except TierError as error:
+                    reply = Refused(str(error)[:200])
+                self._channel.send(reply, deadline_in(IDLE_S))
+        finally:
+            self._channel.interrupt()
+            if self._endpoint:
+                self._endpoint.close()
+
+    def _answer(self, request: Request) -> Message:
+        if self._endpoint and not self._endpoint.alive:
+            raise TierError("the RDMA driver has restarted")
+        match request:
+            case Exists(ids):
+                return Existing(self._source.exists(_record_ids(ids)))
+            case Pin() if request.stream or self._linked:
+                self._lend(request)
+                return Done()
+            case Open() if not self._endpoint:
+                if isinstance(self._rdma, str):
+                    raise TierError(self._rdma)
+                self._endpoint = Endpoint(self._rdma.process(deadline_in(IDLE_S)))
+                return Opened(self._endpoint.description)
+            case Connect(theirs) if self._endpoint and not self._linked:
+                self._endpoint.connect(theirs)
+                self._linked = True
+                return Done()
+        raise ConnectionError("a message came out of turn")
+
+    def _lend(self, pin: Pin) -> None:
+        deadline = deadline_in(pin.hold_s)
+        with self._source.pinned(_record_ids(pin.ids)) as found:
+            records = [
+                record if record and record.size_bytes == size else None
+                for record, size in zip(found, pin.sizes_bytes, strict=True)
+            ]
+            reply = Pinned([list(record.extents) if record else [] for record in records])
+            if pin.stream:
+                # Each record is hashed while the one before it is on the wire.
+                self._channel.send(reply, deadline)
+                for record in filter(None, records):
+                    self._source.seal(record)
+                    for offset, length in record.extents:
+                        self._channel.write_file(self._source.memory.fd, offset, length, deadline)
+            else:
+                for record in filter(None, records):
+                    self._source.seal(record)
+                self._channel.send(reply, deadline)
+            self._channel.receive(Release, deadline)
+
+
+def _record_ids(ids: list[Id]) -> list[RecordId]:
+    return [RecordId(Key(key), label) for key, label in ids]

@@ -1,0 +1,109 @@
+"""The tcp:// and rdma:// tiers: what another pool holds in its memory."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+from vllm_kvplug.errors import TierError
+from vllm_kvplug.storage.peer.handshake import peer_secret
+from vllm_kvplug.storage.peer.protocol import IDLE_S, MAX_BATCH
+from vllm_kvplug.storage.peer.rdma import start_driver
+from vllm_kvplug.storage.peer.reader import Reader
+from vllm_kvplug.storage.remote.address import Address
+from vllm_kvplug.storage.remote.channel import deadline_in
+from vllm_kvplug.storage.remote.verbs import PORT_OPTIONS
+from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
+from vllm_kvplug.storage.urls import url_options
+
+Item = TypeVar("Item")
+
+
+def open_tier(url: str, memory: Memory) -> Tier:
+    return PeerTier(url, memory)
+
+
+class PeerTier(Tier):
+    """Each call has a connection to itself, so a lookup never waits behind a transfer."""
+
+    writable = False
+
+    def __init__(self, url: str, memory: Memory, idle_s: float = IDLE_S) -> None:
+        scheme = urlsplit(url).scheme
+        rdma = scheme == "rdma"
+        options = url_options(url, *(PORT_OPTIONS if rdma else ()))
+        self._address = Address.of(url)
+        self.name = f"{scheme}://{self._address}"
+        self._secret = peer_secret()
+        self._memory = memory
+        self._driver = start_driver(memory, options) if rdma else None
+        self._idle_since: dict[Reader, float] = {}
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._reap, args=(idle_s,), daemon=True).start()
+
+    def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
+        return self._in_batches(Reader.exists, ids, deadline_in(timeout_s))
+
+    def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        return self._in_batches(Reader.get, records, deadline_in(timeout_s))
+
+    def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        return [False] * len(records)
+
+    def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
+        """A peer's memory is its own."""
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._driver:
+            self._driver.close()
+        self._close_idle(0.0)
+
+    def _in_batches(
+        self,
+        method: Callable[[Reader, Sequence[Item], float], list[bool]],
+        items: Sequence[Item],
+        deadline: float,
+    ) -> list[bool]:
+        if not items:
+            return []
+        reader = None
+        try:
+            reader = self._take(deadline)
+            batches = (items[at : at + MAX_BATCH] for at in range(0, len(items), MAX_BATCH))
+            results = [result for batch in batches for result in method(reader, batch, deadline)]
+        except (OSError, TierError) as error:
+            if reader:
+                reader.close()
+            raise TierError(f"{self.name}: {error}") from error
+        with self._lock:
+            self._idle_since[reader] = time.monotonic()
+        if self._closed.is_set():
+            self._close_idle(0.0)
+        return results
+
+    def _take(self, deadline: float) -> Reader:
+        while True:
+            with self._lock:
+                if not self._idle_since:
+                    break
+                reader, _ = self._idle_since.popitem()
+            if reader.usable:
+                return reader
+            reader.close()
+        return Reader(self._address, self._secret, self._memory.view, self._driver, deadline)
+
+    def _reap(self, idle_s: float) -> None:
+        while not self._closed.wait(idle_s / 2):
+            self._close_idle(idle_s)
+
+    def _close_idle(self, idle_s: float) -> None:
+        with self._lock:
+            latest = time.monotonic() - idle_s
+            readers = [reader for reader, since in self._idle_since.items() if since <= latest]
+            for reader in readers:
+                del self._idle_since[reader]
+        for reader in readers:
+            reader.close()

@@ -1,0 +1,1 @@
+"""What the tiers on other hosts share: addresses, channels, RDMA devices, driver processes."""

@@ -1,0 +1,43 @@
+"""Where a server is."""
+
+from typing import NamedTuple, Self
+from urllib.parse import urlsplit
+
+from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.storage.remote.verbs import PORT_OPTIONS
+from vllm_kvplug.storage.urls import url_options
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, url: str) -> Self:
+        """From SCHEME://HOST:PORT, perhaps with a query."""
+        try:
+            parts = urlsplit(url)
+            host, port = parts.hostname or "", parts.port
+            host.encode("idna")  # As the resolver will.
+            usable = host.isprintable() and parts.path in ("", "/") and "@" not in parts.netloc
+            if host and port is not None and usable:
+                return cls(host, port)
+        except ValueError:
+            pass
+        raise ConfigError("expected HOST:PORT, such as 10.0.0.5:7700 or [fd00::5]:7700")
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def listen_url(listen: str) -> str:
+    """Check the `listen` setting without acting on it. A bare HOST:PORT gets no scheme."""
+    url = listen if "://" in listen else f"//{listen}"
+    Address.of(url)
+    scheme = urlsplit(url).scheme
+    if scheme not in ("", "tcp", "rdma"):
+        raise ConfigError("expected HOST:PORT, tcp://HOST:PORT or rdma://HOST:PORT")
+    if scheme != "rdma" and "?" in url:
+        raise ConfigError("options go only after rdma://HOST:PORT")
+    url_options(url, *PORT_OPTIONS)
+    return url

@@ -1,0 +1,119 @@
+"""Typed messages and raw bytes over one socket, each under a deadline."""
+
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, Self
+
+from msgspec import DecodeError, msgpack
+
+MAX_MESSAGE_BYTES = 4 << 20
+_LENGTH = struct.Struct("<I")
+_TIMEVAL = struct.Struct("ll")
+
+_decoder: Callable[[Any], msgpack.Decoder[Any]] = cache(msgpack.Decoder)
+
+
+def deadline_in(seconds: float) -> float:
+    return time.monotonic() + seconds
+
+
+def seconds_until(deadline: float) -> float:
+    """Always positive: raises `TimeoutError` once the deadline has passed."""
+    left_s = deadline - time.monotonic()
+    if left_s <= 0:
+        raise TimeoutError("timed out")
+    return left_s
+
+
+class Channel:
+    """Owns a connected socket. Every failure is an `OSError`, after which it must be closed.
+
+    The kernel enforces the deadlines. So a large transfer is one call made without the GIL,
+    where Python's own timeouts would take the GIL back for every few packets.
+    """
+
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(True)
+        if connected.family != socket.AF_UNIX:
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = connected
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def send(self, message: object, deadline: float) -> None:
+        body = msgpack.encode(message)
+        self.write(_LENGTH.pack(_checked(len(body))) + body, deadline)
+
+    def receive(self, expected: Any, deadline: float) -> Any:
+        """The next message, which must be of the type `expected`."""
+        (length,) = _LENGTH.unpack(self.read(_LENGTH.size, deadline))
+        try:
+            return _decoder(expected).decode(self.read(_checked(length), deadline))
+        except (DecodeError, UnicodeError, RecursionError):
+            raise ConnectionError("a malformed message arrived") from None
+
+    def write(self, data: bytes, deadline: float) -> None:
+        view = memoryview(data)
+        self._move(len(data), socket.SO_SNDTIMEO, deadline, lambda at: self._socket.send(view[at:]))
+
+    def write_file(self, fd: int, offset: int, length: int, deadline: float) -> None:
+        """Send without a copy: the bytes must not change until the other side has read them."""
+
+        def step(at: int) -> int:
+            return os.sendfile(self._socket.fileno(), fd, offset + at, length - at)
+
+        self._move(length, socket.SO_SNDTIMEO, deadline, step)
+
+    def read(self, length: int, deadline: float) -> bytes:
+        data = bytearray(length)
+        self.read_into(memoryview(data), deadline)
+        return bytes(data)
+
+    def read_into(self, view: memoryview, deadline: float) -> None:
+        def step(at: int) -> int:
+            return self._socket.recv_into(view[at:], 0, socket.MSG_WAITALL)
+
+        self._move(len(view), socket.SO_RCVTIMEO, deadline, step)
+
+    def is_quiet(self) -> bool:
+        """False once the other side has hung up or spoken."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        return not poller.poll(0)
+
+    def interrupt(self) -> None:
+        """Make another thread's call fail now."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _move(self, length: int, timer: int, deadline: float, step: Callable[[int], int]) -> None:
+        done = 0
+        while done < length:
+            left_us = int(seconds_until(deadline) * 1e6) + 1  # 0 would mean no limit.
+            self._socket.setsockopt(
+                socket.SOL_SOCKET, timer, _TIMEVAL.pack(*divmod(left_us, 10**6))
+            )
+            with suppress(BlockingIOError):
+                moved = step(done)
+                if not moved:
+                    raise ConnectionError("the connection was closed")
+                done += moved
+
+
+def _checked(length: int) -> int:
+    if length > MAX_MESSAGE_BYTES:
+        raise ConnectionError(f"a message of {length} bytes is over the limit")
+    return length
