@@ -54,7 +54,10 @@ class Mover:
         scope: Scope,
         held: Sequence[tuple[Shard, Pages]],
         copier: Copier,
+        counts_hits: bool = True,
     ) -> None:
+        """Of the ranks on one host, only one `counts_hits`: they all run the same loads."""
+        self._counts_hits = counts_hits
         self._geometry = schema.geometry
         self._copier = copier
         self._holdings = {
@@ -109,7 +112,8 @@ class Mover:
 
         skip_chunks = job.tokens.start // self._geometry.chunk_tokens
         point_key = job.point.key if job.point else None
-        granted = client.call(Pin(job.chain, skip_chunks, point_key, list(self._holdings)))
+        parts = list(self._holdings)
+        granted = client.call(Pin(job.chain, skip_chunks, point_key, parts, self._counts_hits))
         if not isinstance(granted, Granted):
             raise PoolError("the entries were evicted after the lookup")
         try:
