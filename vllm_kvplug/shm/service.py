@@ -10,16 +10,16 @@ import socket
 import threading
 from collections.abc import Callable
 
-from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.settings import Settings, format_size
 from vllm_kvplug.shm.endpoint import claim
 from vllm_kvplug.shm.headroom import SPARE_BYTES, available_bytes, choose_pool_bytes
 from vllm_kvplug.shm.launch import storage_digest
 from vllm_kvplug.shm.limits import MAX_CONNECTIONS
-from vllm_kvplug.shm.memory import PoolMemory, create_memory
+from vllm_kvplug.shm.memory import PoolMemory, create_memory, populate_in_background
 from vllm_kvplug.shm.peering import offer
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.server import Server, Tiers
+from vllm_kvplug.shm.tiering import open_tiering
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,8 @@ async def _serve(
     async with contextlib.AsyncExitStack() as stack:
         tiers: Tiers | None = None
         if settings.storage:
-            raise ConfigError("storage tiers are not wired in yet")
+            tiers = await stack.enter_async_context(open_tiering(settings.storage, pool, memory))
+            populate_in_background(memory)
         if settings.listen:
             await stack.enter_async_context(offer(pool, memory, settings.listen))
         listener.listen(MAX_CONNECTIONS)

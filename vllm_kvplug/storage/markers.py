@@ -7,7 +7,7 @@ tokens leaves "@", "@2", "@2a" and "@2a7". A reader walks down that trie, one ro
 Markers are hints, and are never read. A false one costs a question, and a lost one a miss.
 """
 
-from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.entries import PointKind, Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.storage.tier import RecordId
 
@@ -15,6 +15,16 @@ EMPTY_CHUNK = ""
 """The label of the marker that stands for a chunk with no bytes."""
 ANY_POINT = "@"
 """The label at the top of a trie. No part's label may start with it."""
+
+
+def chunk_labels(scope: Scope) -> list[str]:
+    """What a tier holds under the key of a chunk, for this host."""
+    return [part.label for part in scope.parts if part.local and part.chunk_bytes] or [EMPTY_CHUNK]
+
+
+def point_labels(scope: Scope) -> list[str]:
+    """The same for a resume point. A marker stands for each part in which it has no bytes."""
+    return [part.label for part in scope.parts if part.local] or [EMPTY_CHUNK]
 
 
 def point_markers(parent: Key, tail_tokens: int, chunk_tokens: int) -> list[RecordId]:

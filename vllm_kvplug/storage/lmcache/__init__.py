@@ -28,5 +28,6 @@ def open_tier(spec: TierSpec, memory: Memory) -> Tier:
         if scheme == "lmcache+fs":
             return DiskTier(spec, memory)
         return (RedisTier if scheme == "lmcache+redis" else S3Tier).from_url(spec, memory)
-    kind = {"resp": RedisTier, "s3": S3Tier}.get(spec["type"], AdapterTier)
+    mended: dict[str, type[AdapterTier]] = {"resp": RedisTier, "s3": S3Tier}
+    kind = mended.get(spec["type"], AdapterTier)
     return kind(f"lmcache:{spec['type']}", spec, memory)

@@ -9,6 +9,7 @@ import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import compress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -53,6 +54,12 @@ class DiskTier(AdapterTier):
     def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
         with _as_tier_error():
             return [_touch(path) for path in self._paths(ids)]
+
+    def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        # Asking first marks the files as used, and spares the log LMCache's line for each miss.
+        present = list(compress(records, self.exists([r.id for r in records], timeout_s)))
+        read = set(compress(present, super().get(present, timeout_s)))
+        return [record in read for record in records]
 
     def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
         with _as_tier_error():

@@ -105,7 +105,7 @@ class RedisTier(AdapterTier):
     def _ask(self, command: str, ids: Sequence[RecordId]) -> list[int]:
         pipeline = self._redis.pipeline(transaction=False)
         for key in self._keys(ids):
-            pipeline.execute_command(command, encode_storage_key(key))
+            pipeline.execute_command(command, encode_storage_key(key))  # type: ignore[no-untyped-call]
         try:
             return pipeline.execute()
         except redis.RedisError as error:

@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 from lmcache.v1.distributed.api import ObjectKey
@@ -80,7 +81,7 @@ class AdapterTier(Tier):
         Adapters do not say why a read failed. This takes a second failure as the sign.
         """
         claimed = self.exists([record.id for record in failed], timeout_s)
-        present = [record for record, there in zip(failed, claimed, strict=True) if there]
+        present = list(compress(failed, claimed))
         read = self._transfer(Adapter.load, present, timeout_s)
         return {record for record, ok in zip(present, read, strict=True) if not ok}
 

@@ -1,0 +1,85 @@
+"""Writing resident entries to one tier, behind the requests that stored them."""
+
+import asyncio
+import time
+from collections import OrderedDict
+
+from vllm_kvplug.shm.index import Entry
+from vllm_kvplug.shm.store import Store
+from vllm_kvplug.shm.tiering.link import Backoff, Link, spawn
+from vllm_kvplug.shm.tiering.records import BATCH_BYTES, BATCH_ENTRIES, markers_of, records_of
+from vllm_kvplug.storage.tier import Record
+
+MAX_QUEUED_ENTRIES = 1 << 16
+_RECHECK_S = 60.0
+
+
+class Writer:
+    """Holds only the batch that it is writing. What is evicted while it waits is dropped.
+
+    An entry is of no use without its ancestors, so they are queued before it, unless they were
+    in the last minute. That mends holes, and keeps a busy prefix fresh in the tier.
+    """
+
+    def __init__(self, store: Store, link: Link, marker_extent: tuple[int, int]) -> None:
+        self.link = link
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._store = store
+        self._marker_extent = marker_extent
+        self._queue: OrderedDict[Entry, None] = OrderedDict()
+        self._batch: list[Entry] = []
+        self._seen: set[Entry] = set()
+        self._seen_since = time.monotonic()
+        self._refusals = Backoff(link.tier.name)
+        store.on_resident.append(self._add)
+        store.on_evicted.append(self._drop)
+
+    @property
+    def pending(self) -> int:
+        return len(self._queue) + len(self._batch)
+
+    def _add(self, entry: Entry) -> None:
+        if time.monotonic() - self._seen_since > _RECHECK_S:
+            self._seen, self._seen_since = set(), time.monotonic()
+        line = [entry]
+        while (up := line[-1].parent) and up.parent and not up.missing and up not in self._seen:
+            line.append(up)
+        self._seen.update(line)
+        self._queue.update(dict.fromkeys(reversed(line)))
+        while len(self._queue) > MAX_QUEUED_ENTRIES:
+            self._drop(next(reversed(self._queue)))
+        if self.idle.is_set():
+            self.idle.clear()
+            spawn(self._drain())
+
+    def _drop(self, entry: Entry) -> None:
+        self._seen.discard(entry)
+        if entry in self._queue:
+            del self._queue[entry]
+            self.link.stats.dropped_writes += 1
+
+    async def _drain(self) -> None:
+        while self._queue:
+            await self.link.up.wait()
+            batch_bytes = 0
+            while self._queue and batch_bytes < BATCH_BYTES and len(self._batch) < BATCH_ENTRIES:
+                entry, _ = self._queue.popitem(last=False)
+                self._store.hold(entry)
+                self._batch.append(entry)
+                batch_bytes += entry.size_bytes
+            written = await self._write_batch()
+            if not written:
+                self.link.stats.dropped_writes += len(self._batch)
+                self._seen.clear()
+            while self._batch:
+                self._store.release(self._batch.pop())
+            if not written and self.link.up.is_set():
+                self._refusals.note("writes are refused: it may be full, or not writable")
+                await self._refusals.rest()
+        self.idle.set()
+
+    async def _write_batch(self) -> bool:
+        records = [record for entry in self._batch for record in records_of(entry)]
+        ids = dict.fromkeys(id for entry in self._batch for id in markers_of(entry))
+        return await self.link.write(records, [Record(id, (self._marker_extent,)) for id in ids])
