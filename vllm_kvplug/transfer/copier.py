@@ -48,12 +48,6 @@ class Copier(ABC):
     if a copy reaches outside its pages or the pool, or its extents are not exactly its slot.
     """
 
-    def prepare(self, memory: PoolMemory) -> None:  # noqa: B027
-        """Optional, and slow: pay now what the first copy into each part of `memory` would cost.
-
-        Copies may run meanwhile.
-        """
-
     def mark(self) -> object:
         """On the engine's thread: name the device work queued so far, for `after`."""
         return None

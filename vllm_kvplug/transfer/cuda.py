@@ -8,12 +8,11 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from vllm_kvplug.shm.memory import SEGMENT_BYTES, PoolMemory
+from vllm_kvplug.shm.memory import SEGMENT_BYTES, PoolMemory, create_memory
 from vllm_kvplug.transfer.copier import Blank, Copier, Copy
 from vllm_kvplug.transfer.cuda_driver import CudaDriver, Stream
 from vllm_kvplug.transfer.plan import Table, plan_blanks, plan_copies
 from vllm_kvplug.transfer.runs import blank_runs, slot_runs
-from vllm_kvplug.transfer.scratch import scratch_memory
 
 logger = logging.getLogger(__name__)
 
@@ -27,11 +26,8 @@ class CudaCopier(Copier):
         self._device, self._driver = device, driver
         self._stores, self._loads = driver.stream(), driver.stream()
         self._pins = _Pins(driver)
-        self._zeros = scratch_memory(_ZEROS_BYTES)
-        self.prepare(self._zeros)
-
-    def prepare(self, memory: PoolMemory) -> None:
-        self._pins.ensure(memory, range(0, memory.size_bytes, SEGMENT_BYTES))
+        self._zeros = create_memory(_ZEROS_BYTES)
+        self._pins.ensure(self._zeros, [0])
 
     def mark(self) -> object:
         return torch.cuda.current_stream(self._device).record_event()
@@ -96,7 +92,7 @@ class _Pins:
             self._driver.pin(address, min(SEGMENT_BYTES, memory.size_bytes - start))
         except OSError as error:
             if not self._warned:
-                logger.warning("kvplug cannot pin the pool, so copies will be slower: %s", error)
+                logger.warning("Cannot pin the pool, so copies will be slower: %s", error)
             self._warned = True
         else:
             weakref.finalize(memory, _unpin, self._driver, address, memory.view).atexit = False

@@ -15,9 +15,14 @@ from numba.extending import intrinsic
 STORE, LOAD, ZERO = range(3)
 
 _LINE_BYTES = 64
-_LINE = ir.VectorType(ir.IntType(64), 8)
-_BYTE = ir.IntType(8)
-_I32 = ir.IntType(32)
+_BURST_BYTES = 256
+"""Read whole before it is written, since a read stalls behind a write at a like address."""
+_TRACK_BYTES, _TRACKS = 4096, 4
+"""Processors prefetch within one 4 KiB page, so a long run is read in several pages at once."""
+_TRACK_AHEAD_BYTES, _AHEAD_BYTES = 512, 2048
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_BYTES = ir.IntType(8).as_pointer()
 
 
 def _call(builder, name, *arguments):
@@ -25,16 +30,19 @@ def _call(builder, name, *arguments):
     builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-@intrinsic
-def _stream_line(_, target, source):
-    """Write one aligned cache line without reading it first or keeping it cached."""
+def _streamer(size_bytes):
+    """Writes whole, aligned cache lines without reading them first or keeping them cached."""
 
-    def emit(context, builder, signature, arguments):
-        target, source = (builder.inttoptr(address, _LINE.as_pointer()) for address in arguments)
+    def emit(context, builder, signature, addresses):
+        vector = ir.VectorType(_I64, size_bytes // 8).as_pointer()
+        target, source = (builder.inttoptr(address, vector) for address in addresses)
         store = builder.store(builder.load(source, align=1), target, align=_LINE_BYTES)
         store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
-    return numba.void(numba.int64, numba.int64), emit
+    return intrinsic(lambda _, target, source: (numba.void(numba.int64, numba.int64), emit))
+
+
+_stream_line, _stream_burst = _streamer(_LINE_BYTES), _streamer(_BURST_BYTES)
 
 
 @intrinsic
@@ -50,9 +58,21 @@ def _fence(_):
 
 
 @intrinsic
+def _prefetch_burst(_, address):
+    """A hint, which is harmless at any address."""
+
+    def emit(context, builder, signature, arguments):
+        for at in range(0, _BURST_BYTES, _LINE_BYTES):
+            line = builder.inttoptr(builder.add(arguments[0], _I64(at)), _BYTES)
+            _call(builder, "llvm.prefetch.p0", line, _I32(0), _I32(3), _I32(1))  # Read, keep, data.
+
+    return numba.void(numba.int64), emit
+
+
+@intrinsic
 def _memcpy(_, target, source, length):
     def emit(context, builder, signature, arguments):
-        target, source = (builder.inttoptr(a, _BYTE.as_pointer()) for a in arguments[:2])
+        target, source = (builder.inttoptr(address, _BYTES) for address in arguments[:2])
         cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
 
     return numba.void(numba.int64, numba.int64, numba.int64), emit
@@ -61,24 +81,42 @@ def _memcpy(_, target, source, length):
 @intrinsic
 def _zero(_, target, length):
     def emit(context, builder, signature, arguments):
-        cgutils.memset(builder, builder.inttoptr(arguments[0], _BYTE.as_pointer()), arguments[1], 0)
+        cgutils.memset(builder, builder.inttoptr(arguments[0], _BYTES), arguments[1], 0)
 
     return numba.void(numba.int64, numba.int64), emit
 
 
-@numba.njit(inline="always")
-def _copy(target, source, length):
-    head = min(-target % _LINE_BYTES, length)
-    tail = (length - head) % _LINE_BYTES
-    if head:
-        _memcpy(target, source, head)
-    for at in range(head, length - tail, _LINE_BYTES):
-        _stream_line(target + at, source + at)
-    if tail:
-        _memcpy(target + length - tail, source + length - tail, tail)
+@numba.njit
+def _copy(target, source, length, upcoming):
+    """Copy one run at any alignment. `upcoming` is a guess at what will be read after it."""
+    done = min(-target % _LINE_BYTES, length)
+    if done:
+        _memcpy(target, source, done)
+    while length - done >= _TRACKS * _TRACK_BYTES:
+        for step in range(0, _TRACK_BYTES, _BURST_BYTES):
+            ahead = _TRACK_AHEAD_BYTES
+            if step + ahead >= _TRACK_BYTES:
+                ahead += (_TRACKS - 1) * _TRACK_BYTES
+            for track in range(_TRACKS):
+                at = done + track * _TRACK_BYTES + step
+                _prefetch_burst(source + at + ahead)
+                _stream_burst(target + at, source + at)
+        done += _TRACKS * _TRACK_BYTES
+    near_end = max(length - _AHEAD_BYTES, 0)
+    while length - done >= _BURST_BYTES:
+        hint = source + _AHEAD_BYTES if done < near_end else upcoming - near_end
+        _prefetch_burst(hint + done)
+        _stream_burst(target + done, source + done)
+        done += _BURST_BYTES
+    while length - done >= _LINE_BYTES:
+        _stream_line(target + done, source + done)
+        done += _LINE_BYTES
+    if done < length:
+        _memcpy(target + done, source + done, length - done)
 
 
 def _follow(action, planes, slots, spans, extents):
+    """Slots are walked from their first byte to their last: plane, lane, span."""
     extent = first_span = 0
     for slot in range(len(slots)):
         lane_position, slot_rows, stop_span = slots[slot, 0], slots[slot, 1], slots[slot, 2]
@@ -101,7 +139,10 @@ def _follow(action, planes, slots, spans, extents):
                         pooled = extents[extent, 2] + position - extents[extent, 0]
                         length = min(left, extents[extent, 1] - position)
                         target, source = (pooled, paged) if action == STORE else (paged, pooled)
-                        _copy(target, source, length)
+                        upcoming = source + max(length, _AHEAD_BYTES)
+                        if action == STORE and length > _BURST_BYTES and span + 1 < stop_span:
+                            upcoming = lane_address + spans[span + 1, 0] * page_stride
+                        _copy(target, source, length, upcoming)
                         paged, position, left = paged + length, position + length, left - length
                 lane_position += slot_rows * row_bytes
         first_span = stop_span

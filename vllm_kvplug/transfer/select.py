@@ -7,12 +7,12 @@ import torch
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.projection.regions import Region, Span
+from vllm_kvplug.shm.memory import create_memory
 from vllm_kvplug.shm.protocol import Extent
 from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages
 from vllm_kvplug.transfer.cuda import CudaCopier
 from vllm_kvplug.transfer.cuda_driver import CudaDriver
 from vllm_kvplug.transfer.plain import PlainCopier
-from vllm_kvplug.transfer.scratch import scratch_memory
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def copier_for(device: torch.device) -> Copier:
             check_round_trip(copier, device)
             return copier
     except Exception as error:
-        logger.warning("kvplug falls back to slower, plain torch copies on %s: %s", device, error)
+        logger.warning("Falling back to slower, plain torch copies on %s: %s", device, error)
     try:
         copier = PlainCopier(device)
         check_round_trip(copier, device)
@@ -52,7 +52,7 @@ def check_round_trip(copier: Copier, device: torch.device) -> None:
     plane = Plane(0, 0, lanes * rows * row_bytes, row_bytes, lanes, rows * row_bytes)
     cache = Pages(PageLayout("check", (plane,), rows, pages), (buffer,))
     slot = expected.view(shape)[1, :, 1:].flatten()
-    memory = scratch_memory(1 << 16)
+    memory = create_memory(1 << 16)
     pool = torch.frombuffer(memory.view, dtype=torch.uint8)
     extents = Extent(8_195, 1_000), Extent(64, len(slot) - 1_000)
 

@@ -9,11 +9,10 @@ from typing import NamedTuple
 import torch
 
 from vllm_kvplug.errors import KVPlugError
-from vllm_kvplug.shm.memory import PoolMemory
+from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory, create_memory
 from vllm_kvplug.transfer.bench.cases import Case, Workload
 from vllm_kvplug.transfer.copier import Copier
 from vllm_kvplug.transfer.plain import PlainCopier
-from vllm_kvplug.transfer.scratch import scratch_memory
 
 MIN_BYTES = 256 << 20
 ROUNDS = 9
@@ -32,7 +31,7 @@ class Speed(NamedTuple):
 
 def measure(case: Case, copier: Copier, device: torch.device, min_bytes: int = MIN_BYTES) -> Speed:
     workload = Workload(case, min_bytes, device)
-    memory, copies = scratch_memory(workload.pool_bytes), workload.copies()
+    memory, copies = create_memory(workload.pool_bytes), workload.copies()
     verify(copier, workload, memory)
     memcpy_out, memcpy_in = _memcpy(workload.size_bytes, device)
     seconds = alternate(
@@ -72,7 +71,7 @@ def speedups(seconds: list[float], other_seconds: list[float]) -> list[float]:
 def verify(copier: Copier, workload: Workload, memory: PoolMemory) -> None:
     """Hold a store, and a load into wiped pages, against plain torch."""
     copies, buffers = workload.copies(), workload.pages.buffers
-    plain, expected = PlainCopier(buffers[0].device), scratch_memory(memory.size_bytes)
+    plain, expected = PlainCopier(buffers[0].device), create_memory(memory.size_bytes)
     plain.store(expected, copies, plain.mark())
     copier.store(memory, copies, copier.mark())
     stored_right = _tensor(memory).equal(_tensor(expected))
@@ -88,7 +87,7 @@ def _memcpy(size_bytes: int, device: torch.device) -> tuple[Callable[[], object]
     """One copy out of the device's memory, and one back in."""
     paged = torch.ones(size_bytes, dtype=torch.uint8, device=device)
     if device.type == "cpu":
-        memory = scratch_memory(size_bytes)
+        memory = create_memory(size_bytes + PAGE_BYTES)
         return (
             lambda: ctypes.memmove(memory.address, paged.data_ptr(), size_bytes),
             lambda: ctypes.memmove(paged.data_ptr(), memory.address, size_bytes),
