@@ -6,12 +6,14 @@ import typer
 
 from vllm_kvplug.cli.bench_copy import bench_copy
 from vllm_kvplug.cli.serve import serve
+from vllm_kvplug.cli.stats import stats
 from vllm_kvplug.cli.stop import stop
 from vllm_kvplug.errors import ConfigError, KVPlugError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 bench = typer.Typer(no_args_is_help=True, help="Measure this host.")
 app.command()(serve)
+app.command()(stats)
 app.command()(stop)
 app.add_typer(bench, name="bench")
 bench.command("copy")(bench_copy)

@@ -29,13 +29,14 @@ def serve(
     Example: kvplug serve --pool-size 256GiB --storage lmcache+fs:///mnt/nvme/kv
     """
     from vllm_kvplug.settings import Settings
+    from vllm_kvplug.shm.launch import IDLE_EXIT_S, serve_detached
     from vllm_kvplug.shm.server import Server
     from vllm_kvplug.shm.service import run_pool
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("vllm_kvplug").setLevel(logging.INFO)
     if for_engine:
-        _serve_for_engine()
+        serve_detached(lambda settings, ready: run_pool(settings, lambda _: ready(), IDLE_EXIT_S))
         return
     flags = {"pool_size": pool_size, "storage": storage or None, "listen": listen}
     settings = Settings.parse(flags | {"metrics": metrics, "socket": socket, "config": config})
@@ -46,15 +47,3 @@ def serve(
             print(json.dumps(ready | {"pid": os.getpid()}), flush=True)
 
     run_pool(settings, announce)
-
-
-def _serve_for_engine() -> None:
-    from vllm_kvplug.shm.endpoint import AlreadyServing
-    from vllm_kvplug.shm.launch import IDLE_EXIT_S, detach, report_ready
-    from vllm_kvplug.shm.service import run_pool
-
-    settings = detach()
-    try:
-        run_pool(settings, lambda _: report_ready(settings), IDLE_EXIT_S)
-    except AlreadyServing:
-        report_ready(settings)

@@ -42,6 +42,8 @@ class Allocator:
     def allocate(self, payload_bytes: int) -> Extents | None:
         needed = slot_bytes(payload_bytes)
         holes = self._holes
+        if not needed:
+            return ()
         if needed > self.free_bytes:
             return None
         if holes[-1][0] < needed and sum(hole[0] for hole in holes[-MAX_EXTENTS:]) < needed:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import select
 import socket
@@ -50,14 +51,14 @@ class Pending:
     def cancel(self) -> None:
         """Give up on the reply. A ticket that it carries is released."""
         if self._channel and not self.cancelled and isinstance(self.reply, Granted):
-            self._channel.send(Release(self.reply.ticket), self.due_at)
+            self._channel.send(Release(self.reply.ticket))
         self.cancelled, self.error = True, PoolError("the request was cancelled")
 
 
 class Channel:
     """Connects and greets without blocking. Requests may follow at once."""
 
-    def __init__(self, path: Path, hello: Hello, due_at: float) -> None:
+    def __init__(self, path: Path, hello: Hello, due_at: float = math.inf) -> None:
         self._wire = Wire(_connect(path))
         self.peer = peer_of(self._wire.socket)
         self.error: PoolError | None = None
@@ -77,12 +78,12 @@ class Channel:
 
     @property
     def stalled(self) -> bool:
-        """Whether the oldest request is overdue, or unsent ones are piling up."""
-        oldest = next(iter(self._pending.values()), None)
-        overdue = oldest is not None and oldest.due_at <= time.monotonic()
+        """Whether the oldest request with a deadline is overdue, or unsent ones are piling up."""
+        deadlines = (p.due_at for p in self._pending.values() if p.due_at < math.inf)
+        overdue = next(deadlines, math.inf) <= time.monotonic()
         return overdue or len(self._wire.unsent) > MAX_MESSAGE_BYTES
 
-    def send(self, request: Message, due_at: float) -> Pending:
+    def send(self, request: Message, due_at: float = math.inf) -> Pending:
         if self.error is not None:
             return Pending(None, due_at, self.error)
         request_id, queued_bytes = next(self._request_ids), len(self._wire.unsent)
@@ -146,7 +147,7 @@ class Channel:
         elif not pending.cancelled:
             pending.reply = reply
         elif isinstance(reply, Granted):
-            self.send(Release(reply.ticket), pending.due_at + 60)
+            self.send(Release(reply.ticket))
 
     def _fail(self, error: PoolError) -> None:
         if self.error is not None:

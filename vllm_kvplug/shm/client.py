@@ -1,5 +1,6 @@
 """An engine's way to the pool. It starts the pool, never waits long for it, and finds it again."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -7,13 +8,14 @@ import time
 from vllm_kvplug.errors import ConfigError, KVPlugError, PoolError
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.queries import Message
-from vllm_kvplug.settings import Settings, format_size
+from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.channel import Channel, NoPool, Pending
 from vllm_kvplug.shm.checks import check_scope
 from vllm_kvplug.shm.launch import launch, storage_digest
 from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory
 from vllm_kvplug.shm.protocol import Commit, Hello, Release, Reply, Welcome
 from vllm_kvplug.shm.wire import VersionError
+from vllm_kvplug.sizes import format_size
 
 __all__ = ["Pending", "PoolClient"]
 
@@ -33,12 +35,11 @@ class PoolClient:
     """
 
     def __init__(self, settings: Settings, scope: Scope | None, *, map_memory: bool = False):
-        self.has_tiers = False
         self._settings = settings
         self._hello = Hello(scope, map_memory)
         self._channel: Channel | None = None
         self._fault: PoolError | None = None
-        self._frozen = self._closed = False
+        self._closed = False
         self._retry_at = self._relaunch_at = 0.0
         self._relaunch_s = 1.0
 
@@ -49,6 +50,10 @@ class PoolClient:
         if memory is None:
             raise PoolError("the pool's memory is not mapped")
         return memory
+
+    @property
+    def has_tiers(self) -> bool:
+        return bool(self._channel and self._channel.welcome and self._channel.welcome.has_tiers)
 
     def connect(self) -> None:
         """Wait for the pool, starting it if need be.
@@ -63,12 +68,12 @@ class PoolClient:
             raise ConfigError(f"the pool cannot hold this model: {error}") from None
         try:
             try:
-                channel = self._open()
+                channel = self._open(self._settings.pool_timeout)
             except NoPool:
                 if not self._settings.autostart:
                     raise
                 launch(self._settings)
-                channel = self._open()
+                channel = self._open(self._settings.pool_timeout)
             welcome = channel.greeting.result(max(self._settings.pool_timeout, _GREETING_S))
         except PoolError as error:
             if self._channel and isinstance(self._channel.error, VersionError):
@@ -76,7 +81,6 @@ class PoolClient:
             self._note_fault(error)
             return
         if isinstance(welcome, Welcome):
-            self._note_welcome(channel)
             self._compare(welcome)
         else:
             self._note_fault(PoolError("the pool does not answer"))
@@ -100,17 +104,17 @@ class PoolClient:
         reason = f"the pool did not answer within {timeout_s:.2g} s"
         if self._channel:
             self._channel.close(reason)
-        self._frozen, self._retry_at = True, 0.0
-        self.send(Release(0))  # Opens the next connection, whose welcome shows the pool is back.
-        raise PoolError(reason)
+        # The next connection is stalled from the start, so all fails fast until its welcome.
+        with contextlib.suppress(KVPlugError):
+            self._open(patience_s=0.0)
+        raise PoolError(str(self._note_fault(PoolError(reason))))
 
     def close(self) -> None:
         self._closed = True
         if self._channel:
             self._channel.close("the client is closed")
 
-    def _open(self) -> Channel:
-        patience_s = 0.0 if self._frozen else self._settings.pool_timeout
+    def _open(self, patience_s: float) -> Channel:
         self._channel = Channel(self._settings.socket, self._hello, time.monotonic() + patience_s)
         return self._channel
 
@@ -126,7 +130,7 @@ class PoolClient:
         if channel.stalled and not (ends_ticket and channel.welcome):
             raise PoolError("the pool does not answer")
         if channel.welcome and not channel.stalled:
-            self._note_welcome(channel)
+            self._note_recovery()
         return channel
 
     def _reconnect(self) -> Channel:
@@ -135,9 +139,8 @@ class PoolClient:
             raise PoolError(str(self._fault))
         self._retry_at = now + _RETRY_S
         try:
-            return self._open()
+            return self._open(self._settings.pool_timeout)
         except NoPool:
-            self._frozen = False
             if self._settings.autostart and now >= self._relaunch_at:
                 self._relaunch_at = float("inf")
                 threading.Thread(target=self._relaunch, name="kvplug-launch", daemon=True).start()
@@ -159,11 +162,10 @@ class PoolClient:
         self._fault = PoolError(str(error))
         return self._fault
 
-    def _note_welcome(self, channel: Channel) -> None:
+    def _note_recovery(self) -> None:
         if self._fault is not None:
             log.info("kvplug: the pool is back")
-        self._fault, self._frozen = None, False
-        self.has_tiers = channel.welcome is not None and channel.welcome.has_tiers
+            self._fault = None
 
     def _compare(self, welcome: Welcome) -> None:
         settings, differences = self._settings, []

@@ -16,9 +16,9 @@ _TIMEOUT_S = 10.0
 
 
 def read_stats(path: Path, timeout_s: float = _TIMEOUT_S) -> PoolStats:
-    channel = Channel(path, Hello(None), 0.0)
+    channel = Channel(path, Hello(None))
     try:
-        report = channel.send(Stats(), 0.0).result(timeout_s)
+        report = channel.send(Stats()).result(timeout_s)
     finally:
         channel.close("done")
     if not isinstance(report, Report):
@@ -29,7 +29,7 @@ def read_stats(path: Path, timeout_s: float = _TIMEOUT_S) -> PoolStats:
 def stop_pool(path: Path, timeout_s: float = _TIMEOUT_S) -> bool:
     """End the pool, even a frozen one or one of another version. False if none was running."""
     try:
-        channel = Channel(path, Hello(None), 0.0)
+        channel = Channel(path, Hello(None))
     except NoPool:
         return False
     with contextlib.ExitStack() as stack:
@@ -40,7 +40,7 @@ def stop_pool(path: Path, timeout_s: float = _TIMEOUT_S) -> bool:
         except OSError:  # It runs in another container.
             process = None
         try:
-            asked = channel.send(Stop(), 0.0).result(timeout_s) is not None
+            asked = channel.send(Stop()).result(timeout_s) is not None
         except PoolError:
             asked = False
         if process is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.settings import format_size
+from vllm_kvplug.sizes import format_size
 
 SPARE_BYTES = 256 << 20
 """Never taken: the pool's own process needs it."""

@@ -5,15 +5,26 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from collections.abc import Callable
 
 from blake3 import blake3
 
-from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.errors import ConfigError, KVPlugError
 from vllm_kvplug.settings import MAX_CONFIG_BYTES, Settings
-from vllm_kvplug.shm.endpoint import START_TIMEOUT_S, log_path, open_private
+from vllm_kvplug.shm.endpoint import (
+    START_TIMEOUT_S,
+    AlreadyServing,
+    answers,
+    log_path,
+    open_private,
+)
 
 IDLE_EXIT_S = 15 * 60
 _MAX_LOG_BYTES = 8 << 20
+_POOL_SETTINGS = ("socket", "pool_size", "storage", "listen", "metrics")
+_READY = "kvplug: ready\n"
+_launching = threading.Lock()
 
 # An engine's environment preloads allocators, binds threads and holds tokens. The pool gets only
 # what it and its tiers read.
@@ -30,10 +41,16 @@ def storage_digest(settings: Settings) -> bytes:
 
 def launch(settings: Settings) -> None:
     """Start a pool that outlives this process, and wait until it, or a rival, answers."""
+    with _launching:
+        if not answers(settings.socket):
+            _run_command(settings)
+
+
+def _run_command(settings: Settings) -> None:
     other = settings.pool_command
     command = [other] if other else [sys.executable, "-m", "vllm_kvplug"]
     inherited = _INHERITED if other else (*_INHERITED, "PYTHONPATH")
-    wanted = {name: getattr(settings, name) for name in ("socket", "pool_size", "storage")}
+    wanted = {name: getattr(settings, name) for name in _POOL_SETTINGS}
     try:
         # Settings go through a pipe, since anyone can read a process's arguments.
         ended = subprocess.run(
@@ -48,32 +65,51 @@ def launch(settings: Settings) -> None:
     except OSError as error:
         raise ConfigError(f"pool_command: cannot run {command[0]!r}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise ConfigError(f"the pool did not start within {START_TIMEOUT_S} s") from None
-    if not ended.stdout.endswith(b"ready\n"):
-        output = ended.stderr.decode(errors="replace").strip()[-2000:]
-        raise ConfigError(f"the pool did not start: {output.rpartition('kvplug: ')[2]}")
+        reason = f"it took over {START_TIMEOUT_S} s"
+    else:
+        if ended.stderr.endswith(_READY.encode()):
+            return
+        reason = ended.stderr.decode(errors="replace").rpartition("kvplug: ")[2].strip()[-2000:]
+    log = str(log_path(settings.socket))
+    raise ConfigError(f"the pool did not start: {reason or f'see {log!r}'}")
 
 
-def detach() -> Settings:
-    """Leave the engine's process tree, all of which vLLM kills, and return what it asked for."""
+def serve_detached(serve: Callable[[Settings, Callable[[], None]], None]) -> None:
+    """Leave the engine's process tree, all of which vLLM kills, and `serve(settings, on_ready)`."""
     try:
-        settings = Settings.parse(json.loads(sys.stdin.buffer.read(MAX_CONFIG_BYTES)))
+        settings = Settings.parse(json.loads(sys.stdin.buffer.read(2 * MAX_CONFIG_BYTES)))
     except ValueError:
-        raise ConfigError("the engine's settings are not JSON, or are over 1 MiB") from None
+        raise ConfigError("the engine's settings are not JSON, or are too long") from None
+    log = open_private(log_path(settings.socket), os.O_WRONLY | os.O_APPEND)
+    if os.fstat(log).st_size > _MAX_LOG_BYTES:
+        os.ftruncate(log, 0)
     if os.fork():
         os._exit(0)
     with contextlib.suppress(OSError):  # A worker may be bound to a few cores.
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
-    return settings
 
-
-def report_ready(settings: Settings) -> None:
-    """Let `launch` return, and write to the log from here on."""
-    log = open_private(log_path(settings.socket), os.O_APPEND)
-    if os.fstat(log).st_size > _MAX_LOG_BYTES:
-        os.ftruncate(log, 0)
-    with contextlib.suppress(BrokenPipeError):  # The engine died meanwhile.
-        os.write(sys.stdout.fileno(), b"ready\n")
+    # The engine reads until the pipe closes, so no child of a tier may inherit it.
+    engine = os.fdopen(os.dup(sys.stderr.fileno()), "w", errors="replace")
     for stream in (sys.stdout, sys.stderr):
         os.dup2(log, stream.fileno())
     os.close(log)
+
+    def tell(text: str) -> None:
+        with contextlib.suppress(OSError, ValueError), engine:  # It died, or was told already.
+            engine.write(text)
+
+    try:
+        serve(settings, lambda: tell(_READY))
+    except AlreadyServing:
+        tell(_READY)
+    except KVPlugError as error:
+        tell(f"kvplug: {error}")
+        raise
+
+
+def _forget_launch_in_child() -> None:
+    global _launching
+    _launching = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_launch_in_child)

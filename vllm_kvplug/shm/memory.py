@@ -71,14 +71,16 @@ def populate_in_background(memory: PoolMemory) -> None:
 
 
 def _populate(reference: weakref.ref[PoolMemory]) -> None:
-    done_bytes = 0
+    done_bytes = waits = 0
     while (memory := reference()) is not None and done_bytes < memory.size_bytes:
         step_bytes = min(_POPULATE_STEP_BYTES, memory.size_bytes - done_bytes)
         # Stay behind the pool, so that it checks and pays for each page.
         if os.fstat(memory.fd).st_blocks * 512 < done_bytes + step_bytes:
             del memory
+            if (waits := waits + 1) > 600:
+                return  # The pool ran short of memory, and stopped here.
             time.sleep(0.1)
         elif _madvise(memory.address + done_bytes, step_bytes, _MADV_POPULATE_WRITE) == 0:
-            done_bytes += step_bytes
+            done_bytes, waits = done_bytes + step_bytes, 0
         else:
             return  # Before Linux 5.14. Copies fault their own pages in.

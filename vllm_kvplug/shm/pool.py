@@ -10,6 +10,7 @@ from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.session import Session
 from vllm_kvplug.shm.stats import ModelStats, PoolStats
 from vllm_kvplug.shm.store import Store
+from vllm_kvplug.shm.tickets import Reservation
 
 __all__ = ["Pool", "Session"]
 
@@ -48,8 +49,12 @@ class Pool:
             size_bytes=allocator.size_bytes,
             used_bytes=allocator.size_bytes - allocator.free_bytes,
             entries=sum(model.entries for model in models),
-            reserved_slots=sum(ticket.slots for ticket in tickets if ticket.writes),
-            pinned_slots=sum(ticket.slots for ticket in tickets if not ticket.writes),
+            reserved_slots=sum(
+                ticket.slots for ticket in tickets if isinstance(ticket, Reservation)
+            ),
+            pinned_slots=sum(
+                ticket.slots for ticket in tickets if not isinstance(ticket, Reservation)
+            ),
             counters=copy.deepcopy(self.store.counters),
             models=models,
         )

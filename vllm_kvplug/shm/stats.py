@@ -6,6 +6,7 @@ from vllm_kvplug.prefix.entries import PointKind
 
 CHUNK_HIT = "chunk"
 """The kind of a hit that ends on a chunk, with no resume point."""
+_LOOKUPS_TO_JUDGE = 20
 
 
 class Counters(Struct):
@@ -63,3 +64,26 @@ class PoolStats(Struct, kw_only=True):
     latencies: dict[str, Latency] = {}
     tiers: dict[str, dict[str, int | float]] = {}
     """Each tier's own figures, by its name."""
+
+    def advice(self) -> str | None:
+        """The likely cause, if the pool stores but never hits."""
+        counters = self.counters
+        if any(counters.hits.values()) or counters.lookups < _LOOKUPS_TO_JUDGE:
+            return None
+        if counters.stores_cut_short or counters.evictions or counters.lost_loads:
+            cause = "prompts do not fit, or are evicted before they come again. Raise pool_size."
+        elif not counters.stored_bytes:
+            return None
+        elif not counters.stored_entries:
+            cause = "no entry has all its shards. Some rank is not storing: see the engine's log."
+        elif not counters.lookups_matched:
+            cause = (
+                "no prompt starts with a stored chunk. Look for a timestamp or id at the start of "
+                "prompts, a cache_salt that changes, or shared prefixes shorter than chunk_tokens."
+            )
+        else:
+            cause = (
+                "prompts do match stored chunks, so either the engine's own cache still has them, "
+                "or no resume point lies on the shared part. Check resume_points."
+            )
+        return f"The pool stores but never hits: {cause}"

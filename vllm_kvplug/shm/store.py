@@ -1,5 +1,6 @@
 """The life of entries: made with all their slots, held, completed, and evicted whole."""
 
+import logging
 from collections.abc import Callable
 
 from vllm_kvplug.prefix.entries import Point, Scope
@@ -9,6 +10,8 @@ from vllm_kvplug.shm.eviction import Policy
 from vllm_kvplug.shm.index import Entry, Tree
 from vllm_kvplug.shm.limits import MAX_KEYS
 from vllm_kvplug.shm.stats import Counters
+
+log = logging.getLogger(__name__)
 
 _POOL_BYTES_PER_EMPTY_ENTRY = 1 << 16
 """Entries with no bytes take only index. This keeps theirs under 1% of the pool's size."""
@@ -69,8 +72,7 @@ class Store:
         if entry.point and entry.parent is not None:
             positions = entry.parent.positions = entry.parent.positions or {}
             positions[entry.position] = positions.get(entry.position, 0) + 1
-        for listener in self.on_resident:
-            listener(entry)
+        _tell(self.on_resident, entry)
 
     def hold(self, entry: Entry) -> None:
         """Keep an entry, and so its ancestors, until `release`."""
@@ -123,16 +125,17 @@ class Store:
                     return None
             self._spare_empty_entries -= 1
         slots: list[Extents] = []
-        for payload_bytes in part_bytes:
-            while (
-                extents := self.allocator.allocate(payload_bytes) if payload_bytes else ()
-            ) is None:
-                if not self._evict():
-                    for slot in slots:
-                        self.allocator.free(slot)
-                    return None
-            slots.append(extents)
-        return tuple(slots)
+        try:
+            for payload_bytes in part_bytes:
+                while (extents := self.allocator.allocate(payload_bytes)) is None:
+                    if not self._evict():
+                        return None
+                slots.append(extents)
+            return tuple(slots)
+        finally:
+            if len(slots) < len(part_bytes):
+                for slot in slots:
+                    self.allocator.free(slot)
 
     def _evict(self) -> bool:
         victim = None
@@ -165,8 +168,7 @@ class Store:
         """Free a leaf, and return its parent."""
         parent = leaf.parent
         if not leaf.missing:
-            for listener in self.on_evicted:
-                listener(leaf)
+            _tell(self.on_evicted, leaf)
             if leaf.point and parent is not None and parent.positions:
                 parent.positions[leaf.position] -= 1
                 if not parent.positions[leaf.position]:
@@ -182,6 +184,14 @@ class Store:
     def _drop_if_unused(self, tree: Tree) -> None:
         if not tree.sessions and not tree.entries:
             del self.trees[_identity(tree.scope)]
+
+
+def _tell(listeners: list[Callable[[Entry], None]], entry: Entry) -> None:
+    for listener in listeners:
+        try:
+            listener(entry)
+        except Exception:  # The index is halfway through a change, which must be finished.
+            log.exception("a listener failed")
 
 
 def _identity(scope: Scope) -> Scope:

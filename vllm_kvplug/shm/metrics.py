@@ -1,0 +1,99 @@
+"""The pool's Prometheus endpoint."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator, Callable, Iterator
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import Metric
+from prometheus_client.core import SummaryMetricFamily as Summary
+from prometheus_client.registry import Collector
+
+from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.settings import split_address
+from vllm_kvplug.shm.stats import PoolStats
+
+_GAUGES = {
+    "size_bytes": "The pool's size.",
+    "used_bytes": "Bytes that entries take.",
+    "entries": "Chunks and resume points.",
+    "reserved_slots": "Slots being written.",
+    "pinned_slots": "Slots being read.",
+    "clients": "Connections from engines.",
+}
+_COUNTERS = {
+    "lookups": "Lookups.",
+    "lookups_matched": "Lookups that found a chunk or a resume point on their chain.",
+    "hit_tokens": "Tokens loaded.",
+    "lost_loads": "Loads whose entries were evicted after their lookup.",
+    "stored_entries": "Chunks and resume points that became resident.",
+    "stored_bytes": "Bytes committed.",
+    "loaded_bytes": "Bytes pinned for reading.",
+    "evictions": "Entries evicted.",
+    "evicted_bytes": "Bytes evicted.",
+    "stores_cut_short": "Stores of which some part did not fit.",
+    "refused_requests": "Requests that were malformed or past a limit.",
+}
+
+
+@contextlib.asynccontextmanager
+async def serve_metrics(address: str, read_stats: Callable[[], PoolStats]) -> AsyncIterator[None]:
+    """Serve from other threads. `read_stats` is called on the running loop."""
+    registry = CollectorRegistry()
+    registry.register(_PoolCollector(asyncio.get_running_loop(), read_stats))
+    host, port = split_address(address)
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"metrics: cannot listen on {address}: {error}") from None
+    try:
+        yield
+    finally:
+        await asyncio.to_thread(server.shutdown)
+        server.server_close()
+
+
+class _PoolCollector(Collector):
+    def __init__(self, loop: asyncio.AbstractEventLoop, read_stats: Callable[[], PoolStats]):
+        self._loop = loop
+        self._read_stats = read_stats
+
+    def collect(self) -> list[Metric]:
+        async def read() -> list[Metric]:
+            return list(metrics_of(self._read_stats()))
+
+        return asyncio.run_coroutine_threadsafe(read(), self._loop).result(timeout=10)
+
+
+def metrics_of(stats: PoolStats) -> Iterator[Metric]:
+    for name, meaning in _GAUGES.items():
+        yield Gauge(f"kvplug_pool_{name}", meaning, getattr(stats, name))
+    for name, meaning in _COUNTERS.items():
+        yield Counter(f"kvplug_pool_{name}", meaning, getattr(stats.counters, name))
+
+    hits = Counter("kvplug_pool_hits", "Loads, by what they end at.", labels=["kind"])
+    for kind, count in stats.counters.hits.items():
+        hits.add_metric([kind], count)
+    yield hits
+
+    seconds = Summary("kvplug_pool_request_seconds", "Time to answer.", labels=["request"])
+    for request, latency in stats.latencies.items():
+        seconds.add_metric([request], latency.count, latency.total_seconds)
+    yield seconds
+
+    entries = Gauge("kvplug_pool_model_entries", "Entries, by model.", labels=["model"])
+    for model in dict.fromkeys(model.model for model in stats.models):
+        entries.add_metric([model], sum(m.entries for m in stats.models if m.model == model))
+    yield entries
+
+    figures: dict[str, Gauge] = {}
+    for tier, values in stats.tiers.items():
+        for figure, value in values.items():
+            name = "kvplug_tier_" + re.sub(r"\W", "_", figure, flags=re.ASCII)
+            if name not in figures:
+                figures[name] = Gauge(name, f"A tier's {figure}.", labels=["tier"])
+            figures[name].add_metric([tier], value)
+    yield from figures.values()
