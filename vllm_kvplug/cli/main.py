@@ -5,6 +5,7 @@ import sys
 import typer
 
 from vllm_kvplug.cli.bench_copy import bench_copy
+from vllm_kvplug.cli.bench_tier import bench_tier
 from vllm_kvplug.cli.serve import serve
 from vllm_kvplug.cli.stats import stats
 from vllm_kvplug.cli.stop import stop
@@ -17,6 +18,7 @@ app.command()(stats)
 app.command()(stop)
 app.add_typer(bench, name="bench")
 bench.command("copy")(bench_copy)
+bench.command("tier")(bench_tier)
 
 
 @app.callback()

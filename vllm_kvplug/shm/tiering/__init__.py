@@ -81,9 +81,8 @@ class Tiering:
                 return await self._fetch(session, query)
 
     async def drain(self, timeout_s: float) -> None:
-        """Wait until every tier that is up has been given all that is queued for it."""
-        writers = [writer for link, writer in self._writers.items() if link.up.is_set()]
-        await _within(timeout_s, [writer.idle.wait() for writer in writers])
+        """Wait until each tier has been given all that is queued for it, or has failed."""
+        await _within(timeout_s, [writer.at_rest.wait() for writer in self._writers.values()])
 
     def stats(self) -> dict[str, dict[str, int | float]]:
         return {

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
+from collections.abc import Awaitable
 
 from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.store import Store
@@ -22,9 +23,11 @@ class Writer:
     """
 
     def __init__(self, store: Store, link: Link, marker_extent: tuple[int, int]) -> None:
-        self.link = link
-        self.idle = asyncio.Event()
-        self.idle.set()
+        self._link = link
+        self.at_rest = asyncio.Event()
+        """Set while there is nothing to write, or the tier will not take it."""
+        self.at_rest.set()
+        self._draining = False
         self._store = store
         self._marker_extent = marker_extent
         self._queue: OrderedDict[Entry, None] = OrderedDict()
@@ -49,19 +52,22 @@ class Writer:
         self._queue.update(dict.fromkeys(reversed(line)))
         while len(self._queue) > MAX_QUEUED_ENTRIES:
             self._drop(next(reversed(self._queue)))
-        if self.idle.is_set():
-            self.idle.clear()
+        if not self._draining:
+            self._draining = True
+            self.at_rest.clear()
             spawn(self._drain())
 
     def _drop(self, entry: Entry) -> None:
         self._seen.discard(entry)
         if entry in self._queue:
             del self._queue[entry]
-            self.link.stats.dropped_writes += 1
+            self._link.stats.dropped_writes += 1
 
     async def _drain(self) -> None:
         while self._queue:
-            await self.link.up.wait()
+            if not self._link.up.is_set():
+                await self._rest(self._link.up.wait())
+                continue
             batch_bytes = 0
             while self._queue and batch_bytes < BATCH_BYTES and len(self._batch) < BATCH_ENTRIES:
                 entry, _ = self._queue.popitem(last=False)
@@ -70,16 +76,22 @@ class Writer:
                 batch_bytes += entry.size_bytes
             written = await self._write_batch()
             if not written:
-                self.link.stats.dropped_writes += len(self._batch)
+                self._link.stats.dropped_writes += len(self._batch)
                 self._seen.clear()
             while self._batch:
                 self._store.release(self._batch.pop())
-            if not written and self.link.up.is_set():
+            if not written and self._link.up.is_set():
                 self._refusals.note("writes are refused: it may be full, or not writable")
-                await self._refusals.rest()
-        self.idle.set()
+                await self._rest(self._refusals.rest())
+        self._draining = False
+        self.at_rest.set()
+
+    async def _rest(self, until: Awaitable[object]) -> None:
+        self.at_rest.set()
+        await until
+        self.at_rest.clear()
 
     async def _write_batch(self) -> bool:
         records = [record for entry in self._batch for record in records_of(entry)]
         ids = dict.fromkeys(id for entry in self._batch for id in markers_of(entry))
-        return await self.link.write(records, [Record(id, (self._marker_extent,)) for id in ids])
+        return await self._link.write(records, [Record(id, (self._marker_extent,)) for id in ids])

@@ -1,0 +1,69 @@
+"""`kvplug bench tier`."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import unquote, urlsplit
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from vllm_kvplug.cli.options import Json
+from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.sizes import format_size, parse_size
+
+if TYPE_CHECKING:
+    from vllm_kvplug.shm.tiering.bench import Speeds
+
+_MAX_RECORD_BYTES = 1 << 30
+_ROUNDS = 5
+
+
+def bench_tier(
+    url: Annotated[str, typer.Argument(metavar="URL", help="A tier, as in --storage.")],
+    record_size: Annotated[str, typer.Option(metavar="SIZE", help="Of each record.")] = "4MiB",
+    records: Annotated[int, typer.Option(min=1, max=65_536, help="In each round.")] = 64,
+    as_json: Json = False,
+) -> None:
+    """Time a tier's put and get beside a plain file write and read of the same bytes.
+
+    Both go through a private pool, checksums included. The records are removed afterwards,
+    but a full tier evicts others to make room for them.
+
+    Example: kvplug bench tier lmcache+fs:///mnt/nvme/kv --record-size 20MiB
+    """
+    from vllm_kvplug.shm.headroom import available_bytes
+    from vllm_kvplug.shm.tiering.bench import measure, pool_bytes
+    from vllm_kvplug.storage.urls import check_spec
+
+    check_spec(url)
+    record_bytes, parts = parse_size(record_size), urlsplit(url)
+    if not 0 < record_bytes <= _MAX_RECORD_BYTES:
+        raise ConfigError(f"--record-size is from 1 byte to {format_size(_MAX_RECORD_BYTES)}")
+    if (needed_bytes := pool_bytes(record_bytes, records)) > available_bytes() // 2:
+        raise ConfigError(f"this needs {format_size(needed_bytes)} of memory: use fewer --records")
+    folder = unquote(parts.path) if parts.scheme == "lmcache+fs" else tempfile.gettempdir()
+    speeds = measure(url, Path(folder), record_bytes, records, _ROUNDS)
+    if as_json:
+        print(json.dumps(speeds._asdict(), indent=2))
+    else:
+        print(f"{speeds.tier}: {records:,} records of {format_size(record_bytes)}")
+        Console().print(_table(speeds))
+
+
+def _table(speeds: "Speeds") -> Table:
+    table = Table("", "tier", "beside", "ratio", box=None, pad_edge=False)
+    for step, ours, plain, ratio in (
+        ("put", speeds.put_gb_per_s, speeds.file_write_gb_per_s, speeds.put_vs_file),
+        ("get", speeds.get_gb_per_s, speeds.file_read_gb_per_s, speeds.get_vs_file),
+    ):
+        table.add_row(step, f"{ours:.2f} GB/s", f"{plain:.2f} GB/s in plain files", f"{ratio:.2f}")
+    table.add_row(
+        "load behind writes",
+        f"{speeds.busy_load_seconds * 1000:.1f} ms",
+        f"{speeds.idle_load_seconds * 1000:.1f} ms when idle",
+        f"{speeds.busy_vs_idle:.2f}",
+    )
+    return table
