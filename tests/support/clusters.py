@@ -52,6 +52,11 @@ def mooncake_pools(size="64MiB", segment_size="256MiB"):
         yield pools
 
 
+def wait_for_writes(pool):
+    """Until its tiers have been given all that was committed to it."""
+    wait_until(lambda: not any(tier["pending_writes"] for tier in pool.stats().tiers.values()))
+
+
 @contextmanager
 def loopback_namespace():
     """Move this thread, and so what it starts, into a network that has only loopback.

@@ -11,7 +11,7 @@ from vllm_kvplug.shm.allocator import record_extents
 from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.memory import PoolMemory
 from vllm_kvplug.shm.pool import Pool
-from vllm_kvplug.storage.markers import EMPTY_CHUNK, kind_marker, point_markers
+from vllm_kvplug.storage.markers import chunk_labels, kind_marker, point_labels, point_markers
 from vllm_kvplug.storage.peer.listener import Listener
 from vllm_kvplug.storage.record import seal
 from vllm_kvplug.storage.tier import Record, RecordId
@@ -89,11 +89,10 @@ def _labels(entry: Entry) -> Iterator[str]:
         return
     scope = entry.tree.scope
     if entry.point:
-        yield from (part.label for part in scope.parts if part.local)
+        yield from point_labels(scope)
         yield kind_marker(entry.key, entry.point.kind).label
     elif entry.parent is not None:
-        stored = [part.label for part in scope.parts if part.local and part.chunk_bytes]
-        yield from stored or [EMPTY_CHUNK]
+        yield from chunk_labels(scope)
     for position in entry.positions or ():
         markers = point_markers(entry.key, position % scope.chunk_tokens, scope.chunk_tokens)
         yield from (marker.label for marker in markers)

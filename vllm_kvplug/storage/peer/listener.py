@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.storage.peer import handshake
 from vllm_kvplug.storage.peer.rdma import start_driver
-from vllm_kvplug.storage.peer.session import Session, Source
+from vllm_kvplug.storage.peer.session import Session, Source, refuse
 from vllm_kvplug.storage.remote.address import Address, listen_url
 from vllm_kvplug.storage.remote.channel import Channel, deadline_in
 from vllm_kvplug.storage.remote.driver import Driver
@@ -51,6 +51,10 @@ class Listener:
         how = f"TCP only ({self._rdma})" if isinstance(self._rdma, str) else "TCP and RDMA"
         logger.info("listening for peers on %s: %s", self.address, how)
 
+    @property
+    def readers(self) -> int:
+        return len(self._readers)
+
     def close(self) -> None:
         """Waits until every pin is released."""
         self._closed.set()
@@ -88,10 +92,12 @@ class Listener:
             handshake.admit(channel, self._secret, deadline_in(HANDSHAKE_S))
             with self._lock:
                 self._strangers.pop(channel, None)
-                if len(self._readers) == MAX_READERS:
-                    raise ConnectionError(f"over the limit of {MAX_READERS} readers")
                 self._readers.add(channel)
-            Session(channel, self._source, self._rdma).serve()
+                full = len(self._readers) > MAX_READERS
+            if full:
+                refuse(channel, f"it is at its limit of {MAX_READERS} readers")
+            else:
+                Session(channel, self._source, self._rdma).serve()
         except OSError as error:
             # Anyone can cause this, so it must not be able to fill the log.
             logger.debug("a peer's connection ended: %s", error)

@@ -108,5 +108,11 @@ class Session:
             self._channel.receive(Release, deadline)
 
 
+def refuse(channel: Channel, reason: str) -> None:
+    """Hanging up with a request unread would reset the connection, and lose the reason."""
+    channel.receive(Request, deadline := deadline_in(1.0))
+    channel.send(Refused(reason), deadline)
+
+
 def _record_ids(ids: list[Id]) -> list[RecordId]:
     return [RecordId(Key(key), label) for key, label in ids]

@@ -1,0 +1,77 @@
+"""What the contract leaves out: faults of the store's members, and of our own drivers."""
+
+import contextlib
+import os
+import signal
+import time
+
+import pytest
+
+from tests.network.processes import children, state
+from tests.support.clusters import loopback_namespace, mooncake_master
+from tests.support.pools import PoolProcess, wait_until
+from vllm_kvplug.errors import TierError
+
+WAIT_S = 30
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def url():
+    with loopback_namespace(), mooncake_master() as url:
+        yield url
+
+
+def read_back(tier, shelf, record):
+    with contextlib.suppress(TierError):
+        place = shelf.blank(record)
+        return tier.get([place], WAIT_S) == [True] and shelf.read(place) == shelf.read(record)
+
+
+def test_a_read_from_a_frozen_member_never_lands_later(url, shelf, connect):
+    tier = connect(f"{url}?segment_size=32MiB")
+    *_, lender = children(os.getpid())
+    record = shelf.sealed("a", 1_000_000)
+    assert tier.put([record], WAIT_S) == [True]
+    assert read_back(tier, shelf, record)
+
+    os.kill(lender, signal.SIGSTOP)
+    wait_until(lambda: state(lender) == "T")
+    with pytest.raises(TierError):
+        tier.get([place := shelf.blank(record)], 0.5)
+    os.kill(lender, signal.SIGCONT)
+
+    wait_until(lambda: read_back(tier, shelf, record))  # So our kill lost nothing that we lend.
+    time.sleep(0.2)
+    assert not any(shelf.read(place))
+
+
+def test_a_killed_member_costs_its_records_and_is_replaced(url, shelf, connect):
+    tier = connect(f"{url}?segment_size=32MiB")
+    *_, lender = children(os.getpid())
+    lost = shelf.sealed("lost", 100_000)
+    assert tier.put([lost], WAIT_S) == [True]
+    os.kill(lender, signal.SIGKILL)
+    wait_until(lambda: state(lender) == "Z")
+    with contextlib.suppress(TierError):
+        assert tier.get([shelf.blank(lost)], 1) == [False]
+
+    def round_trip():
+        record = shelf.sealed(time.time_ns(), 1000)
+        with contextlib.suppress(TierError):
+            return tier.put([record], 1) == [True] and read_back(tier, shelf, record)
+
+    wait_until(round_trip)
+
+
+def test_a_store_with_no_memory_refuses_writes_and_is_no_error(url, shelf, connect):
+    assert connect(f"{url}?segment_size=0").put([shelf.sealed("a", 10)], WAIT_S) == [False]
+
+
+def test_a_killed_pool_leaves_no_driver(url):
+    with PoolProcess("--storage", f"{url}?segment_size=16MiB") as pool:
+        drivers = children(pool.pid)
+        assert len(drivers) == 2
+        pool.kill()
+        wait_until(lambda: set(map(state, drivers)) == {"Z"})
