@@ -48,13 +48,7 @@ class Projector:
 
     def check(self, table: Sequence[int], tokens: range) -> None:
         """Refuse `tokens` unless each lies in a real block and no row is split."""
-        if not 0 <= tokens.start <= tokens.stop:
-            raise GeometryError(f"tokens [{tokens.start}, {tokens.stop}) are not a range")
-        step = self.group.position_step_tokens
-        if tokens.start % step or tokens.stop % step:
-            raise GeometryError(
-                f"tokens [{tokens.start}, {tokens.stop}) split a row of {step:,} tokens"
-            )
+        self._check_range(tokens)
         columns = self.group.columns(tokens)
         if columns.stop > len(table):
             raise GeometryError(
@@ -73,6 +67,7 @@ class Projector:
         """Place a slot that holds the tokens `stored`, or just those of them in `only`."""
         tokens = stored
         if only is not None:
+            self._check_range(stored)
             start = max(stored.start, only.start)
             tokens = range(start, max(start, min(stored.stop, only.stop)))
         self.check(table, tokens)
@@ -87,6 +82,17 @@ class Projector:
         if self.group.kind is GroupKind.STATE or not rest_tokens:
             return ()
         return self.project(table, range(position, position + rest_tokens)).spans
+
+    def _check_range(self, tokens: range) -> None:
+        if not 0 <= tokens.start <= tokens.stop:
+            raise GeometryError(f"tokens [{tokens.start}, {tokens.stop}) are not a range")
+        step = self.group.position_step_tokens
+        if tokens.start % step or tokens.stop % step:
+            raise GeometryError(
+                f"tokens [{tokens.start}, {tokens.stop}) split a row of {step:,} tokens"
+            )
+        if self.group.kind is GroupKind.STATE and len(self.group.columns(tokens)) > 1:
+            raise GeometryError(f"tokens [{tokens.start}, {tokens.stop}) span more than one state")
 
     @property
     def _pages_per_block(self) -> int:
