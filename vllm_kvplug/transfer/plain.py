@@ -1,6 +1,7 @@
 """The copier that needs nothing but torch: the fallback on any device, and the reference."""
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 
@@ -55,8 +56,8 @@ class PlainCopier(Copier):
 
 
 def _wait(mark: object) -> None:
-    if isinstance(mark, torch.Event):
-        mark.synchronize()
+    if mark is not None:
+        cast(torch.Event, mark).synchronize()
 
 
 def _pieces(memory: PoolMemory, copy: Copy) -> list[torch.Tensor]:

@@ -1,0 +1,138 @@
+"""Our store and load beside LMCache's CPU gather and scatter: same tensors, one thread each.
+
+Run `python -m benchmarks.copy_vs_lmcache`. LMCache's CPU copy is its fallback, so this says
+nothing about its CUDA kernels. Our times include projecting the block table. LMCache cannot split
+a block, so it copies K3's whole; its buffers are, like our slots, in a memfd that is faulted in.
+"""
+
+import os
+import statistics
+from typing import NamedTuple
+
+import torch
+
+from vllm_kvplug.shm.memory import PAGE_BYTES, create_memory
+from vllm_kvplug.transfer.bench.cases import CASES, Case, Workload
+from vllm_kvplug.transfer.bench.timing import MIN_BYTES, alternate, speedups, verify
+from vllm_kvplug.transfer.select import copier_for
+
+CPU = torch.device("cpu")
+PAGES = {
+    "Kimi-K3 at DCP8": (torch.uint8, (1_536, 576), "NHD"),
+    "Qwen3.5-27B state": (torch.bfloat16, (784, 2_048), "NHD"),
+    "Llama-3.1-8B, blocks of 16": (torch.bfloat16, (16, 8, 256), "NHD"),
+    "Llama-3.1-8B, CPU backend's layout": (torch.bfloat16, (8, 128, 256), "HND"),
+}
+"""The dtype, shape and axis order of a page, as LMCache is told them."""
+
+
+class Spread(NamedTuple):
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: list[float]) -> "Spread":
+        return cls(statistics.median(values), min(values), max(values))
+
+    def __str__(self) -> str:
+        return f"{self.median:.1f} ({self.low:.1f} to {self.high:.1f})"
+
+
+class Row(NamedTuple):
+    case: str
+    direction: str
+    kvplug_gb_per_s: Spread
+    lmcache_gb_per_s: Spread
+    speedup: Spread
+
+
+class Figures(NamedTuple):
+    rows: list[Row]
+    geometric_mean_speedup: float
+    least_speedup: float
+
+
+def measure(min_bytes: int = MIN_BYTES) -> Figures:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        rows = [row for case in CASES for row in _compare(case, min_bytes)]
+    finally:
+        torch.set_num_threads(threads)
+    medians = [row.speedup.median for row in rows]
+    return Figures(rows, statistics.geometric_mean(medians), min(medians))
+
+
+def _compare(case: Case, min_bytes: int) -> list[Row]:
+    block_bytes = case.layers * case.layer[0].page_stride_bytes
+    if case.slot_tokens < case.group.tokens_per_block:
+        min_bytes += -min_bytes % block_bytes
+    workload, copier = Workload(case, min_bytes, CPU), copier_for(CPU)
+    memory = create_memory(workload.pool_bytes)
+    gather, scatter = _lmcache_copies(case, workload)
+    verify(copier, workload, memory)
+    seconds = alternate(
+        {
+            "kvplug store": lambda: copier.store(memory, workload.copies()),
+            "lmcache store": gather,
+            "kvplug load": lambda: copier.load(memory, workload.copies()),
+            "lmcache load": scatter,
+        }
+    )
+    rows = []
+    for direction in ("store", "load"):
+        ours, theirs = seconds[f"kvplug {direction}"], seconds[f"lmcache {direction}"]
+        rates = (Spread.of([workload.size_bytes / s / 1e9 for s in t]) for t in (ours, theirs))
+        rows.append(Row(case.name, direction, *rates, Spread.of(speedups(ours, theirs))))
+    return rows
+
+
+def _lmcache_copies(case: Case, workload: Workload):
+    """Its gather and its scatter of the workload's blocks, checked by a round trip."""
+    os.environ["LMCACHE_TRACK_USAGE"] = "false"
+    os.environ.setdefault("LMCACHE_LOG_LEVEL", "WARNING")  # It logs two lines for each copy.
+    from lmcache.v1.multiprocess.transfer_context.base import (
+        gather_paged_kv_to_cpu,
+        scatter_cpu_to_paged_kv,
+    )
+
+    dtype, shape, order = PAGES[case.name]
+    buffers, table = workload.pages.buffers, workload.table
+    layers = {str(n): buffer.view(dtype).view(-1, *shape) for n, buffer in enumerate(buffers)}
+    options = {
+        "blocks_per_chunk": max(case.slot_tokens // case.group.tokens_per_block, 1),
+        "layout_hints": {"kv_layout": order},
+    }
+    samples = gather_paged_kv_to_cpu(layers, table, **options)
+    memory = create_memory(len(samples) * samples[0].nbytes + PAGE_BYTES)
+    shared = torch.frombuffer(memory.view, dtype=dtype, count=len(samples) * samples[0].numel())
+    chunks = list(shared.view(-1, *samples[0].shape))
+
+    def gather():
+        gather_paged_kv_to_cpu(layers, table, out=chunks, **options)
+
+    def scatter():
+        scatter_cpu_to_paged_kv(layers, table, chunks, **options)
+
+    blocks = [buffer[case.layer[0].page_stride_bytes :] for buffer in buffers]
+    before = torch.cat(blocks)
+    gather()
+    for layer in blocks:
+        layer.zero_()
+    scatter()
+    if not torch.cat(blocks).equal(before):
+        raise RuntimeError(f"LMCache did not return the bytes of {case.name}")
+    return gather, scatter
+
+
+if __name__ == "__main__":
+    figures = measure()
+    print("Medians, with the lowest and highest round.")
+    line = "{:<36}{:<7}{!s:<22}{!s:<20}{!s}".format
+    print(line("case", "", "kvplug GB/s", "LMCache GB/s", "speed-up"))
+    for row in figures.rows:
+        print(line(*row))
+    print(
+        f"Geometric mean {figures.geometric_mean_speedup:.2f}x, least {figures.least_speedup:.2f}x"
+    )

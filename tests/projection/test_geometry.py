@@ -1,0 +1,77 @@
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.caches import random_group
+from vllm_kvplug.errors import GeometryError
+from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
+
+ATTENTION = Group(GroupKind.FULL, 12_288, dcp=8)
+STATE = Group(GroupKind.STATE, 1_536)
+
+
+@pytest.mark.parametrize("chunk_tokens", [0, -1_536, 1_540, 1 << 40])
+def test_a_chunk_that_does_not_fit_is_refused(chunk_tokens):
+    with pytest.raises(GeometryError, match=f"chunk_tokens={chunk_tokens} "):
+        Geometry.of([ATTENTION, STATE], chunk_tokens)
+
+
+def test_a_chunk_must_hold_whole_rounds_of_the_interleave():
+    with pytest.raises(GeometryError, match=r"group 0 .* not a multiple of 512.*=1024 works"):
+        Geometry.of([replace(ATTENTION, interleave=64), STATE], 768)
+
+
+def test_an_opaque_block_is_never_split():
+    opaque = Group(GroupKind.FULL, 544, opaque=True)
+    assert Geometry.of([opaque]).chunk_tokens == 544
+    with pytest.raises(GeometryError, match="opaque"):
+        Geometry.of([opaque], 272)
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        [],
+        [replace(ATTENTION, tokens_per_block=0), STATE],
+        [ATTENTION, replace(STATE, tokens_per_block=0)],
+        [ATTENTION, replace(STATE, dcp=8)],
+        [replace(ATTENTION, dcp=7)],
+        [Group(GroupKind.WINDOW, 16)],
+    ],
+)
+@pytest.mark.parametrize("chunk_tokens", [None, 1_536])
+def test_impossible_groups_are_refused(groups, chunk_tokens):
+    with pytest.raises(GeometryError, match="group"):
+        Geometry.of(groups, chunk_tokens)
+
+
+@settings(max_examples=200, derandomize=True, database=None, deadline=None)
+@given(st.randoms(use_true_random=True), st.integers(-10, 70_000))
+def test_a_chunk_is_the_same_rows_on_every_rank_or_is_refused_with_one_that_is(rng, chunk_tokens):
+    groups = [random_group(rng) for _ in range(2)]
+    try:
+        geometry = Geometry.of(groups, chunk_tokens)
+    except GeometryError as error:
+        geometry = Geometry.of(groups, int(re.search(r"=(\d+) works", str(error))[1]))
+    for group in groups:
+        if group.kind is GroupKind.FULL:
+            spans = [geometry.chunk_span(depth) for depth in (1, 2, 3)]
+            rows = {group.rows_in(span, rank) for span in spans for rank in range(group.dcp)}
+            assert len(rows) == 1
+
+
+@pytest.mark.parametrize(
+    ("group", "position", "tokens"),
+    [
+        (Group(GroupKind.FULL, 640), 3_019, range(2_816, 3_019)),
+        (Group(GroupKind.FULL, 640), 3_072, range(0)),
+        (Group(GroupKind.WINDOW, 16, window_tokens=100), 3_019, range(2_912, 3_019)),
+        (Group(GroupKind.WINDOW, 16, window_tokens=100), 40, range(40)),
+        (Group(GroupKind.STATE, 640), 1_280, range(1_279, 1_280)),
+    ],
+)
+def test_a_resume_point_holds_the_tail_whole_window_blocks_and_the_state(group, position, tokens):
+    assert Geometry.of([group], 256).point_span(group, position) == tokens

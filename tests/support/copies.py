@@ -1,0 +1,93 @@
+"""Holds a copier against the token-by-token account of `caches`, byte for byte."""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from tests.support.caches import UNUSED, RandomCache
+from vllm_kvplug.projection.layout import PageLayout, Plane
+from vllm_kvplug.projection.regions import Region, Span
+from vllm_kvplug.shm.memory import PAGE_BYTES, create_memory
+from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.transfer.copier import Blank, Copy, Pages
+
+noise = np.random.default_rng(0)
+
+
+def random_bytes(size):
+    """None is zero, so a stray zero shows."""
+    return noise.integers(1, 256, size, np.uint8)
+
+
+def one_row_pages(row_bytes, device="cpu"):
+    """Two pages, and a region that is all of the second."""
+    buffer = torch.from_numpy(random_bytes(2 * row_bytes)).to(device)
+    layout = PageLayout("one row", (Plane(0, 0, row_bytes, row_bytes),), 1, 2)
+    return Pages(layout, (buffer,)), Region((Span(1, 0, 0, 1),), 1)
+
+
+def check_random_copies(copier, device, rng):
+    """Store a few groups' slots in one call, then load them; nothing else may change."""
+    caches = [RandomCache(rng) for _ in range(rng.randint(1, 2))]
+    pages = {
+        c: Pages(c.layout, (torch.from_numpy(random_bytes(c.size_bytes)).to(device),))
+        for c in caches
+    }
+    slots, pool_bytes = [], 0
+    for cache in [rng.choice(caches) for _ in range(rng.randint(1, 3))]:
+        stored, only = cache.random_ranges()
+        paged = cache.slot_addresses(stored, only)
+        extents, pool_bytes = _random_extents(rng, len(paged), pool_bytes)
+        pooled = np.concatenate([e.offset_bytes + np.arange(e.length_bytes) for e in extents])
+        region = cache.projector.project(cache.table, stored, only)
+        if rng.randrange(4) == 3:
+            region = Region(region.spans[::-1], region.slot_rows)
+        used = paged != UNUSED
+        slots.append((cache, Copy(pages[cache], region, extents), paged[used], pooled[used]))
+    copies = [copy for _, copy, _, _ in slots]
+
+    memory = create_memory(pool_bytes + PAGE_BYTES)
+    pool = np.frombuffer(memory.view, np.uint8)
+    pool[:] = expected_pool = random_bytes(len(pool))
+    expected = {cache: _contents(pages[cache]) for cache in caches}
+
+    def assert_all_bytes_are_as_expected():
+        assert np.array_equal(pool, expected_pool)
+        for cache in caches:
+            assert np.array_equal(_contents(pages[cache]), expected[cache])
+
+    copier.store(memory, copies)
+    for cache, _, paged, pooled in slots:
+        expected_pool[pooled] = expected[cache][paged]
+    assert_all_bytes_are_as_expected()
+
+    # The slots still agree where they overlap, so the order of the copies cannot matter.
+    blanks = []
+    for cache in caches:
+        expected[cache] = random_bytes(cache.size_bytes)
+        pages[cache].buffers[0].copy_(torch.from_numpy(expected[cache]))
+    for cache, _, paged, pooled in slots:
+        expected[cache][paged] = expected_pool[pooled]
+    for cache in caches:
+        position = cache.random_ranges()[0].stop
+        blanks.append(Blank(pages[cache], cache.projector.rest_of_block(cache.table, position)))
+        expected[cache][cache.rest_of_block_addresses(position)] = 0
+    copier.load(memory, copies, blanks)
+    assert_all_bytes_are_as_expected()
+
+
+def _random_extents(rng, size_bytes, offset):
+    """Cut anywhere, laid out in any order, and often touching."""
+    cuts = sorted(rng.randint(0, size_bytes) for _ in range(rng.randint(0, 4)))
+    lengths = [stop - start for start, stop in pairwise([0, *cuts, size_bytes])]
+    extents = [None] * len(lengths)
+    for index in rng.sample(range(len(lengths)), len(lengths)):
+        offset += rng.choice([0, 1, 63, -offset % 64])
+        extents[index] = Extent(offset, lengths[index])
+        offset += lengths[index]
+    return tuple(extents), offset
+
+
+def _contents(pages):
+    return pages.buffers[0].cpu().numpy().copy()
