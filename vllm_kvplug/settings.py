@@ -13,10 +13,10 @@ from typing import Any, Self
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.sizes import format_size, parse_size, quote, split_quantity
+from vllm_kvplug.storage.remote.address import listen_url
 from vllm_kvplug.storage.urls import check_spec
 
 __all__ = ["Settings", "format_size", "parse_size", "read_toml", "split_address"]
-from vllm_kvplug.storage.remote.address import listen_url
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_SOCKET_PATH_BYTES = 107

@@ -9,6 +9,7 @@ from msgspec import Struct
 from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.shm.allocator import Extents
+from vllm_kvplug.shm.reuse import Cohort
 
 
 class Entry(Struct, eq=False, gc=False):
@@ -45,6 +46,7 @@ class Entry(Struct, eq=False, gc=False):
     # The eviction policy's own.
     priority: float = 0
     queued: bool = False
+    cohort: Cohort | None = None
 
     @property
     def evictable(self) -> bool:

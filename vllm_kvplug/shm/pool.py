@@ -5,7 +5,7 @@ from weakref import WeakSet
 
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.shm.eviction import LeastRecentlyUsed, Policy
+from vllm_kvplug.shm.eviction import HitDensity, Policy
 from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.session import Session
 from vllm_kvplug.shm.stats import ModelStats, PoolStats
@@ -19,7 +19,7 @@ class Pool:
     """Used from one thread."""
 
     def __init__(self, size_bytes: int, policy: Policy | None = None) -> None:
-        self.store = Store(size_bytes, LeastRecentlyUsed() if policy is None else policy)
+        self.store = Store(size_bytes, HitDensity(size_bytes) if policy is None else policy)
         self._sessions: WeakSet[Session] = WeakSet()
 
     def connect(self, scope: Scope) -> Session:

@@ -167,6 +167,7 @@ class Store:
     def _remove(self, leaf: Entry) -> Entry | None:
         """Free a leaf, and return its parent."""
         parent = leaf.parent
+        self.policy.remove(leaf)
         if not leaf.missing:
             _tell(self.on_evicted, leaf)
             if leaf.point and parent is not None and parent.positions:
