@@ -82,6 +82,12 @@ FAMILIES = {
             "qk_rope_head_dim": 32,
             "qk_nope_head_dim": 32,
             "v_head_dim": 32,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 10000.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 4096,
+            },
         },
     ),
     "dense": ("LlamaConfig", {"head_dim": 64}),

@@ -6,6 +6,7 @@ import typer
 
 from vllm_kvplug.cli.bench_copy import bench_copy
 from vllm_kvplug.cli.bench_tier import bench_tier
+from vllm_kvplug.cli.flags import flags
 from vllm_kvplug.cli.serve import serve
 from vllm_kvplug.cli.stats import stats
 from vllm_kvplug.cli.stop import stop
@@ -16,6 +17,7 @@ bench = typer.Typer(no_args_is_help=True, help="Measure this host.")
 app.command()(serve)
 app.command()(stats)
 app.command()(stop)
+app.command()(flags)
 app.add_typer(bench, name="bench")
 bench.command("copy")(bench_copy)
 bench.command("tier")(bench_tier)

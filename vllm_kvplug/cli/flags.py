@@ -1,0 +1,88 @@
+"""`kvplug flags`: the flags that plug the cache into an engine."""
+
+import json
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vllm_kvplug.cli.options import Config, Json, PoolSize, Socket, Storage
+
+
+class Engine(StrEnum):
+    SGLANG = "sglang"
+    VLLM = "vllm"
+
+
+def flags(
+    engine: Annotated[Engine, typer.Argument(help="The engine that will be started.")],
+    pool_size: PoolSize = None,
+    storage: Storage = None,
+    chunk_tokens: Annotated[
+        str | None, typer.Option(metavar="N", help="Default: the model's, else about 256.")
+    ] = None,
+    resume_points: Annotated[
+        str | None, typer.Option(metavar="KINDS", help="Of boundary, branch and end; all; none.")
+    ] = None,
+    geometry: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Your own geometry config for the model.")
+    ] = None,
+    socket: Socket = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Print an engine's flags, ready for an unquoted $(...). Other settings go in --config.
+
+    Example: python -m sglang.launch_server --model-path MODEL $(kvplug flags sglang)
+    """
+    from vllm_kvplug.settings import Settings
+
+    given: dict[str, object] = {
+        "config": config,
+        "socket": socket,
+        "pool_size": pool_size,
+        "chunk_tokens": chunk_tokens,
+        "resume_points": resume_points,
+        "geometry": geometry,
+        # A shell may take a list's brackets for a pattern, so one tier goes without them.
+        "storage": storage[0] if storage and len(storage) == 1 else storage or None,
+    }
+    parsed = Settings.parse(given)
+    # The engine may start in another folder.
+    paths = {"socket": parsed.socket, "geometry": parsed.geometry}
+    paths["config"] = Path((config or "").strip()).expanduser().absolute()
+    read = {name: str(path) for name, path in paths.items()} | {"chunk_tokens": parsed.chunk_tokens}
+    settings = {name: read.get(name, value) for name, value in given.items() if value is not None}
+    words = engine_flags(engine, settings)
+    print(json.dumps({"flags": words}) if as_json else " ".join(words))
+
+
+def engine_flags(engine: Engine, settings: dict[str, object]) -> list[str]:
+    if engine is Engine.VLLM:
+        connector = {"kv_connector": "KVPlugConnector", "kv_role": "kv_both"}
+        return ["--kv-transfer-config", _word(connector, "kv_connector_extra_config", settings)]
+    linker = {
+        "linker": "KVPlugLinker",
+        "linker_module_path": "vllm_kvplug.engines.sglang",
+        # Our own deadlines end every lookup and load, so SGLang's shorter one is not needed.
+        "prefetch_policy": "wait_complete",
+    }
+    return [
+        "--enable-unified-cache-external-linker",
+        "--unified-cache-external-linker-backend",
+        "dynamic",
+        "--unified-cache-external-linker-config",
+        _word(linker, "linker_extra_config", settings),
+    ]
+
+
+def _word(fixed: dict[str, str], name: str, settings: dict[str, object]) -> str:
+    """JSON whose strings a shell neither splits nor expands."""
+    text = json.dumps(fixed | ({name: settings} if settings else {}), separators=(",", ":"))
+
+    def escape(string: re.Match[str]) -> str:
+        return re.sub(r"[ *?\[\](\x7f]", lambda special: f"\\u{ord(special[0]):04x}", string[0])
+
+    return re.sub(r'"(?:[^"\\]|\\.)*"', escape, text)

@@ -1,0 +1,200 @@
+"""The linker: SGLang's calls, turned into lookups, loads and stores."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
+
+from vllm_kvplug.engines.sglang import compat
+from vllm_kvplug.engines.sglang.caches import POOL_NAMES, read_caches
+from vllm_kvplug.engines.sglang.deployment import deploy
+from vllm_kvplug.engines.sglang.lookups import Lookups, Reach, agree
+from vllm_kvplug.engines.sglang.offers import Offer, path_hashes
+from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
+from vllm_kvplug.engines.sharing import kv_heads_of_every_layer
+from vllm_kvplug.errors import GeometryError
+from vllm_kvplug.prefix.entries import PointKind, Scope
+from vllm_kvplug.prefix.points import is_worth_a_point
+from vllm_kvplug.projection.geometry import GroupKind
+from vllm_kvplug.settings import Settings
+from vllm_kvplug.shm.client import PoolClient
+from vllm_kvplug.transfer.jobs import Load
+from vllm_kvplug.transfer.mover import Moved, Mover
+from vllm_kvplug.transfer.select import copier_for
+
+logger = logging.getLogger(__name__)
+
+
+class KVPlugLinker(UnifiedCacheLinker):
+    """One in each rank's scheduler. `extra_config` holds the settings.
+
+    SGLang loads a prefix before it admits the request, and recomputes it if any rank fails.
+    """
+
+    load_mode = "prefetch"
+    supported_load_modes = ("prefetch",)
+    prefetch_async_lookup = True
+    layer_done_counter = None
+
+    def __init__(
+        self,
+        server_args: Any,
+        params: Any,
+        *,
+        components: Collection[Any],
+        extra_config: dict[str, Any],
+        forward_stream: Any = None,
+    ) -> None:
+        compat.warn_if_untested()
+        self._cache = compat.radix_cache()
+        settings, model_config = Settings.parse(extra_config), model_config_of(server_args)
+        kv_heads = kv_heads_of_every_layer([model_config.hf_text_config.to_dict()])
+        held = read_caches(params, components, kv_heads)
+        copier = copier_for(held[0][1].buffers[0].device)
+        # Starts this host's pool and maps its memory now, while errors can still stop start-up.
+        self._first_client = PoolClient(settings, Scope("", 1, (), False), map_memory=True)
+        self._first_client.connect()
+        deployment = deploy(model_config, settings, held, params.attn_tp_cache_group)
+        schema, scope, leads = deployment.schema, deployment.scope, deployment.leads_host
+
+        self.forward_stream = forward_stream
+        self.pools = {POOL_NAMES[shard.group.kind]: pages for shard, pages in held}
+        self.publishes_inserted_kv = schema.geometry.needs_point
+        self._schema, self._geometry = schema, schema.geometry
+        self._namespace = deployment.namespace
+        self._point_kinds = settings.resume_points
+        self._lookups = Lookups(settings, schema, scope) if leads else None
+        self._mover = Mover(settings, schema, scope, held, copier, counts_hits=leads)
+        self._running: set[Future[Any]] = set()
+        self._offloads: deque[tuple[Future[bool], Offer]] = deque()
+        self._just_offloaded: int | None = None
+
+    def submit_lookup(
+        self, rid: str, transfers: Sequence[Any], peer_hint: str | None = None
+    ) -> Future[Reach]:
+        local = path_hashes(self._cache.tree_core, compat.LOOKUP_REQUEST.get().last_node)
+        chain = PageChain(self._namespace.root, local + transfers[0].keys, self._geometry)
+        local_tokens = len(local) * self._geometry.position_step_tokens
+        if self._lookups is None:
+            return _done(Reach(chain, local_tokens, None))
+        return self._track(self._lookups.submit(chain, local_tokens))
+
+    def lookup(self, rid: str, transfers: Sequence[Any]) -> Reach:
+        """Like `submit_lookup`'s, the result is read only by `select_prefetch_path`."""
+        return self.submit_lookup(rid, transfers).result()
+
+    def select_prefetch_path(
+        self, result: object, num_pages: int, prefetch_size: object, reduce: Callable[..., None]
+    ) -> tuple[int, Callable[[Sequence[Any]], Future[bool]] | None]:
+        reach = result if isinstance(result, Reach) else None
+        position = agree(reach, self._geometry, reduce)
+        if reach is None or position <= reach.local_tokens:
+            return 0, None
+        tokens = range(reach.local_tokens, position)
+        pages = len(tokens) // self._geometry.position_step_tokens
+        return pages, partial(self._load, reach.chain, tokens)
+
+    def offload(self, transfers: Sequence[Any], session_id: str | None = None) -> bool:
+        """Always accepted, since every rank must queue the same offloads."""
+        node, request = compat.OFFLOADED_NODE.get(), compat.INSERTING_REQUEST.get()
+        offer = Offer(self._schema, self._cache, node)
+        self._offloads.append((self._store(offer, offer.points(request) if request else ()), offer))
+        self._just_offloaded = node
+        return True
+
+    def publish_inserted_kv(self, transfers: Sequence[Any]) -> Future[bool] | None:
+        """SGLang never offloads a node twice, though a branch's state or window comes later."""
+        node, offloaded = compat.PUBLISHED_NODE.get(), self._just_offloaded
+        self._just_offloaded = None
+        if node == offloaded or compat.INSERTING_REQUEST.get() is None:
+            return None
+        offer = Offer(self._schema, self._cache, node)
+        return self._store(offer, [(offer.end, PointKind.BRANCH)])
+
+    def num_completed_offloads(self) -> int:
+        unfinished = (index for index, (job, _) in enumerate(self._offloads) if not job.done())
+        return next(unfinished, len(self._offloads))
+
+    def pop_completed_offload(self) -> bool:
+        job, offer = self._offloads.popleft()
+        offer.release()
+        return job.result()
+
+    def reset(self) -> None:
+        """SGLang's word that its KV is void, as after new weights."""
+        self._finish_all()
+        self._namespace.reset()
+
+    def close(self) -> None:
+        self._finish_all()
+        self._mover.close()
+        if self._lookups:
+            self._lookups.close()
+        self._first_client.close()
+
+    def load(self, rid: str, transfers: Sequence[Any]) -> bool:
+        """This and the next three are the layer-wise mode, where a failed read fails a request."""
+        return False
+
+    def start_layer_wise_loading(self) -> int:
+        return -1
+
+    def finish_layer_wise_loading(self, counter_index: int) -> bool:
+        return True
+
+    def cancel_queued_load(self, rid: str) -> bool:
+        return False
+
+    def _load(self, chain: PageChain, tokens: range, transfers: Sequence[Any]) -> Future[bool]:
+        geometry, position = self._geometry, tokens.stop
+        by_name = {transfer.name: transfer.device_indices for transfer in transfers}
+        slots = [by_name[POOL_NAMES[group.kind]] for group in geometry.groups]
+        for group, its in zip(geometry.groups, slots, strict=True):
+            first = (
+                0 if group.kind is GroupKind.FULL else geometry.point_span(group, position).start
+            )
+            if len(its) != position - max(first, tokens.start):
+                raise GeometryError(f"SGLang gave {len(its)} {group.kind} slots for {tokens}")
+        point = None
+        if is_worth_a_point(geometry, position):
+            # The pool pins a point by its key, and knows its kind.
+            point = self._schema.point(chain.point_key(position), position, PointKind.BOUNDARY)
+        tables = PageTables(geometry, position, slots, self.record_transfer_ready)
+        return self._outcome(self._mover.load(Load(chain.keys(position), point, tokens, tables)))
+
+    def _store(self, offer: Offer, points: Iterable[tuple[int, PointKind]]) -> Future[bool]:
+        try:
+            wanted = [point for point in points if point[1] in self._point_kinds]
+            job = offer.store(self._namespace.root, wanted, self.record_transfer_ready)
+        except Exception:
+            logger.exception("kvplug could not read a radix node, and did not store it")
+            return _done(False)
+        return self._outcome(self._mover.store(job))
+
+    def _outcome(self, moving: Future[Moved]) -> Future[bool]:
+        """Cannot be cancelled: SGLang frees a job's pages as soon as this is done."""
+        outcome: Future[bool] = Future()
+        outcome.set_running_or_notify_cancel()
+        moving.add_done_callback(lambda moved: outcome.set_result(moved.result().ok))
+        return self._track(outcome)
+
+    def _track(self, future: Future[Any]) -> Future[Any]:
+        self._running.add(future)
+        future.add_done_callback(self._running.discard)
+        return future
+
+    def _finish_all(self) -> None:
+        wait(self._running.copy())
+        while self._offloads:
+            self.pop_completed_offload()
+
+
+def _done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future

@@ -1,0 +1,111 @@
+"""What a node of SGLang's radix tree offers to the pool: its whole path, and resume points."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+
+from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
+from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.points import boundary_position, is_worth_a_point
+from vllm_kvplug.prefix.shards import Schema
+from vllm_kvplug.projection.geometry import GroupKind
+from vllm_kvplug.transfer.jobs import Snapshot, Store
+
+
+def path_hashes(tree: Any, node: int) -> list[str]:
+    """The hash of every page from the root to the end of `node`."""
+    if tree.is_root(node):
+        return []
+    return [*tree.get_prefix_hash_values(node), *tree.get_hash_values(node)]
+
+
+class Offer:
+    """One node, while SGLang holds a lock on it.
+
+    That lock covers the full-attention KV back to the root, and the node's last window and
+    state. Every rank has the same tree, and so takes the same further locks.
+    """
+
+    def __init__(self, schema: Schema, cache: Any, node: int) -> None:
+        self._schema, self._geometry = schema, schema.geometry
+        self._cache, self._tree, self._node = cache, cache.tree_core, node
+        self._path = self._tree.collect_path_info([node])[0]
+        self.end: int = self._path[-1].path_end
+        self._locks: list[tuple[int, Any]] = []
+
+    def points(self, request: Any) -> Iterator[tuple[int, PointKind]]:
+        """Where points belong in a node that `request` has just added to the tree."""
+        geometry, node, end = self._geometry, self._path[-1], self.end
+        prompt_tokens = len(request.origin_input_ids)
+        # A state exists only at a node's end. Attention can continue wherever a page does.
+        boundary = 0
+        if all(group.kind is not GroupKind.STATE for group in geometry.groups):
+            boundary = boundary_position(geometry, prompt_tokens - 1, geometry.position_step_tokens)
+        has_boundary = node.path_start < boundary <= end
+        if has_boundary:
+            yield boundary, PointKind.BOUNDARY
+        if end > prompt_tokens and request.finished():
+            yield end, PointKind.END
+        elif end in (request.mamba_branching_seqlen, request.swa_branching_seqlen):
+            if end != boundary:
+                yield end, PointKind.BRANCH
+        elif geometry.needs_point and not has_boundary and not node.num_children:
+            yield end, PointKind.BOUNDARY
+
+    def store(
+        self,
+        root: Key,
+        points: Collection[tuple[int, PointKind]],
+        record_ready: Callable[[], Any],
+    ) -> Store:
+        """The job. Chunks start at the root, so that what the pool has lost is stored again."""
+        geometry = self._geometry
+        chain = PageChain(root, path_hashes(self._tree, self._node), geometry)
+        full = self._cache.path_device_indices(self._node)
+        if not chain.last_position == len(full) == self.end:
+            raise ValueError(f"the path to token {self.end} lacks hashes or slots")
+        snapshots = []
+        for position, kind in points:
+            if is_worth_a_point(geometry, position) and (slots := self._slots(full, position)):
+                point = self._schema.point(chain.point_key(position), position, kind)
+                snapshots.append(
+                    Snapshot(point, PageTables(geometry, position, slots, record_ready))
+                )
+        tables = PageTables(geometry, self.end, [full], record_ready)
+        return Store(chain.keys(self.end), 0, tables, snapshots)
+
+    def release(self) -> None:
+        """Call once the store has ended, in the same step on every rank."""
+        while self._locks:
+            self._cache.dec_lock_ref(*self._locks.pop())
+
+    def _slots(self, full: torch.Tensor, position: int) -> list[torch.Tensor] | None:
+        """Each group's slots for a point at `position`, unless SGLang has dropped some."""
+        slots = [full[:position]]
+        for group in self._geometry.groups[1:]:
+            if group.kind is GroupKind.WINDOW:
+                found = self._window(self._geometry.point_span(group, position))
+            else:
+                found = self._tree.get_component_device_value(self._node, ComponentType.MAMBA)
+            if found is None:
+                return None
+            slots.append(found)
+        return slots
+
+    def _window(self, tokens: range) -> torch.Tensor | None:
+        nodes = [n for n in self._path if n.path_start < tokens.stop and tokens.start < n.path_end]
+        values = [
+            self._tree.get_component_device_value(n.node_id, ComponentType.SWA) for n in nodes
+        ]
+        for node, value in zip(nodes, values, strict=True):
+            if value is None or len(value) != node.path_end - node.path_start:
+                return None
+        if tokens.stop < self.end:
+            for node in nodes:
+                lock = self._cache.inc_lock_ref(node.node_id).to_dec_params()
+                self._locks.append((node.node_id, lock))
+        origin = nodes[0].path_start
+        return torch.cat(values)[tokens.start - origin : tokens.stop - origin]
