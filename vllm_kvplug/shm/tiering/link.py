@@ -133,6 +133,13 @@ class Link:
         stats.newer_records += verdicts.count(Verdict.NEWER)
         return sound
 
+    async def let_reads_pass(self) -> None:
+        """Loads go first, though not for so long that nothing is ever written."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_WRITES_YIELD_S):
+                while self._reading:
+                    await self._no_reads.wait()
+
     async def write(self, records: Sequence[Record], markers: Sequence[Record]) -> bool:
         """Write those that the tier lacks, markers last. Whether it now has them all."""
 
@@ -148,11 +155,6 @@ class Link:
                     return None
             return sum(record.size_bytes for record in absent)
 
-        # Loads go first, though not for so long that nothing is ever written.
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_WRITES_YIELD_S):
-                while self._reading:
-                    await self._no_reads.wait()
         started_at, timeout_s = time.monotonic(), _timeout_s(records)
         written_bytes = await self._call(self._write_lane, work, timeout_s)
         self.stats.writes += 1

@@ -12,6 +12,7 @@ from vllm_kvplug.shm.tiering.records import BATCH_BYTES, BATCH_ENTRIES, markers_
 from vllm_kvplug.storage.tier import Record
 
 MAX_QUEUED_ENTRIES = 1 << 16
+_BATCH_POOL_SHARE = 1 / 16
 _RECHECK_S = 60.0
 
 
@@ -43,6 +44,9 @@ class Writer:
         return len(self._queue) + len(self._batch)
 
     def _add(self, entry: Entry) -> None:
+        if len(self._queue) >= MAX_QUEUED_ENTRIES:
+            self._link.stats.dropped_writes += 1
+            return
         if time.monotonic() - self._seen_since > _RECHECK_S:
             self._seen, self._seen_since = set(), time.monotonic()
         line = [entry]
@@ -50,8 +54,6 @@ class Writer:
             line.append(up)
         self._seen.update(line)
         self._queue.update(dict.fromkeys(reversed(line)))
-        while len(self._queue) > MAX_QUEUED_ENTRIES:
-            self._drop(next(reversed(self._queue)))
         if not self._draining:
             self._draining = True
             self.at_rest.clear()
@@ -65,22 +67,10 @@ class Writer:
 
     async def _drain(self) -> None:
         while self._queue:
+            await self._link.let_reads_pass()
             if not self._link.up.is_set():
                 await self._rest(self._link.up.wait())
-                continue
-            batch_bytes = 0
-            while self._queue and batch_bytes < BATCH_BYTES and len(self._batch) < BATCH_ENTRIES:
-                entry, _ = self._queue.popitem(last=False)
-                self._store.hold(entry)
-                self._batch.append(entry)
-                batch_bytes += entry.size_bytes
-            written = await self._write_batch()
-            if not written:
-                self._link.stats.dropped_writes += len(self._batch)
-                self._seen.clear()
-            while self._batch:
-                self._store.release(self._batch.pop())
-            if not written and self._link.up.is_set():
+            elif self._queue and not await self._write_batch() and self._link.up.is_set():
                 self._refusals.note("writes are refused: it may be full, or not writable")
                 await self._rest(self._refusals.rest())
         self._draining = False
@@ -92,6 +82,20 @@ class Writer:
         self.at_rest.clear()
 
     async def _write_batch(self) -> bool:
+        room_bytes = min(BATCH_BYTES, self._store.allocator.size_bytes * _BATCH_POOL_SHARE)
+        while self._queue and room_bytes > 0 and len(self._batch) < BATCH_ENTRIES:
+            entry, _ = self._queue.popitem(last=False)
+            self._store.hold(entry)
+            self._batch.append(entry)
+            room_bytes -= entry.size_bytes
         records = [record for entry in self._batch for record in records_of(entry)]
         ids = dict.fromkeys(id for entry in self._batch for id in markers_of(entry))
-        return await self._link.write(records, [Record(id, (self._marker_extent,)) for id in ids])
+        written = await self._link.write(
+            records, [Record(id, (self._marker_extent,)) for id in ids]
+        )
+        if not written:
+            self._link.stats.dropped_writes += len(self._batch)
+            self._seen.clear()
+        while self._batch:
+            self._store.release(self._batch.pop())
+        return written

@@ -22,6 +22,7 @@ from vllm_kvplug.storage.tier import Memory, Record, RecordId
 from vllm_kvplug.storage.urls import url_options
 
 _BLOCK_BYTES = 4096
+_LEAST_BYTES = 1 << 16
 _SWEPT_SHARE = 0.1
 """A sweep frees this share of the limit, so that its cost is spread over many writes."""
 
@@ -35,6 +36,8 @@ class DiskTier(AdapterTier):
             raise ConfigError("write lmcache+fs:///PATH: three slashes, then an absolute path")
         name = f"lmcache+fs://{parts.path}"
         limit_bytes = parse_size(options["size"]) if "size" in options else None
+        if limit_bytes is not None and limit_bytes < _LEAST_BYTES:
+            raise ConfigError(f"{name}: {limit_bytes} bytes is too small; write ?size=500GiB")
         # All that is in this folder is ours to remove, which is not so of the one that was named.
         self._folder = Path(unquote(parts.path)) / "kvplug"
         self._room_lock = threading.Lock()

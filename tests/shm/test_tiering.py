@@ -1,0 +1,222 @@
+"""How a pool searches, reads and writes its tiers. Real stores are in tests/storage."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from xxhash import xxh3_64_digest
+
+from tests.support.conversations import CHUNK_TOKENS, prompt, scope_of
+from tests.support.dict_tier import DictTier, TieredPool
+from tests.support.pools import wait_until
+from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.queries import Fetch, Match
+from vllm_kvplug.shm.tiering import loader, writer
+from vllm_kvplug.storage.tier import RecordId
+
+TOKENS = prompt("conversation", 3000)
+POINTS = {640: PointKind.BRANCH, 1920: PointKind.BOUNDARY, 2777: PointKind.END}
+DENSE = scope_of(needs_point=False)
+
+
+@pytest.fixture
+def pool_on():
+    pools = []
+    yield lambda *tiers, **options: pools.append(TieredPool(*tiers, **options)) or pools[-1]
+    for pool in pools:
+        pool.close()
+
+
+@pytest.fixture
+def filled(pool_on):
+    """A new tier over what another pool has written."""
+
+    def fill(tokens=TOKENS, points=POINTS, scope=None, name="dict", stored=None):
+        pool = pool_on(tier := DictTier(stored=stored))
+        pool.talker(scope).store(tokens, points)
+        pool.drain()
+        return DictTier(name, tier.stored)
+
+    return fill
+
+
+def chunk_id(pool, depth, label="attention 1"):
+    return RecordId(pool.talker().chain(TOKENS).keys(len(TOKENS))[depth], label)
+
+
+def flip_a_bit(tier, id):
+    tier.stored[id] = tier.stored[id][:-1] + bytes([tier.stored[id][-1] ^ 1])
+
+
+@pytest.mark.parametrize("chunk_bytes", [20_000, 0])
+def test_points_are_found_at_any_token(pool_on, filled, chunk_bytes):
+    scope = scope_of(chunk_bytes)
+    positions = [1, 15, 16, 255, 256, 319, 320, *random.Random(0).sample(range(321, 3000), 12)]
+    talker = pool_on(filled(TOKENS, dict.fromkeys(positions, PointKind.END), scope)).talker(scope)
+    for position in sorted(positions):
+        assert talker.resume(TOKENS[:position] + prompt("next turn", 50)) == position
+
+
+def test_another_tail_on_the_same_chunk_is_no_hit(pool_on, filled):
+    assert pool_on(filled()).talker().resume(TOKENS[:2776] + prompt("other", 300)) == 1920
+
+
+def test_a_point_is_found_under_chunks_that_are_resident(pool_on, filled):
+    talker = pool_on(filled(points={640: PointKind.BRANCH})).talker()
+    talker.store(TOKENS)
+    assert (talker.resume(TOKENS), talker.kind) == (640, PointKind.BRANCH)
+
+
+def test_each_host_finds_and_reads_only_its_own_parts(pool_on, filled):
+    first, second = (scope_of(local=(here, here, not here, not here)) for here in (True, False))
+    stored = filled(scope=first).stored
+    assert pool_on(DictTier(stored=stored)).talker(second).resume(TOKENS) == 0
+    assert pool_on(DictTier(stored=stored)).talker().resume(TOKENS) == 0
+    tier = filled(scope=second, stored=stored)
+    assert pool_on(tier).talker(second).resume(TOKENS) == 2777
+    assert {id.label for id in tier.counts("get")} == {"attention 1", "state 1"}
+    assert pool_on(DictTier(stored=stored)).talker().resume(TOKENS) == 2777
+
+
+def test_a_cold_lookup_is_one_small_round(pool_on, filled):
+    assert pool_on(tier := filled()).talker().resume(prompt("cold", 100_000)) == 0
+    assert [(method, len(ids)) for method, ids in tier.calls] == [("exists", 3)]
+
+
+def test_a_long_conversation_costs_few_rounds(pool_on, filled):
+    scope, tokens = scope_of(chunk_bytes=100), prompt("long", 100_000)
+    tier = filled(tokens, dict.fromkeys(range(999, 100_000, 1000), PointKind.END), scope)
+    talker = pool_on(tier).talker(scope)
+    assert 99_999 in talker.call(Match(talker.chain(tokens).keys(100_000), 60)).positions
+    assert len(tier.calls) <= 9
+    assert tier.counts("exists").total() < 4 * 100_000 // CHUNK_TOKENS
+
+
+def test_a_damaged_record_ends_the_hit_and_is_written_again(pool_on, filled):
+    pool = pool_on(tier := filled())
+    flip_a_bit(tier, chunk_id(pool, 7))
+    assert pool.talker().resume(TOKENS) == 1920
+    assert pool.figures()["damaged_records"] == 1
+    pool.talker().store(TOKENS, POINTS)
+    pool.drain()
+    assert list(tier.counts("put")) == [chunk_id(pool, 7)]
+    assert pool_on(DictTier(stored=tier.stored)).talker().resume(TOKENS) == 2777
+
+
+def test_a_later_release_s_record_is_a_miss_and_stays(pool_on, filled):
+    pool = pool_on(tier := filled())
+    data = tier.stored[id := chunk_id(pool, 3)]
+    fields = b"\2" + data[17:512]
+    tier.stored[id] = newer = data[:8] + xxh3_64_digest(fields) + fields + data[512:]
+    assert pool.talker().resume(TOKENS) == 640
+    assert pool.figures()["newer_records"] > pool.figures()["damaged_records"] == 0
+    assert tier.stored[id] == newer
+
+
+def test_a_bad_read_falls_to_the_next_tier_which_mends_the_first(pool_on, filled):
+    pool = pool_on(near := filled(name="near"), far := filled(name="far"))
+    flip_a_bit(near, id := chunk_id(pool, 2))
+    assert ((talker := pool.talker()).resume(TOKENS), talker.tier) == (2777, "far")
+    pool.drain()
+    assert list(far.counts("get")) == list(near.counts("put")) == [id]
+    assert not far.counts("put")
+    assert near.stored == far.stored
+
+
+def test_requests_for_the_same_entries_share_one_read(pool_on, filled):
+    pool = pool_on(tier := filled())
+    tier.open["get"].clear()
+    with ThreadPoolExecutor(3) as threads:
+        turns = [threads.submit(pool.talker().resume, TOKENS) for _ in range(3)]
+        wait_until(lambda: len(pool.pool._sessions) == 6)  # Each talker's, and each load's.
+        tier.open["get"].set()
+        assert [turn.result() for turn in turns] == [2777] * 3
+    assert set(tier.counts("get").values()) == {1}
+
+
+def test_a_late_read_keeps_its_slots_and_serves_the_next_request(pool_on, filled):
+    pool = pool_on(tier := filled(), size_bytes=1 << 20)
+    tier.open["get"].clear()
+    hasty, other = pool.talker(), pool.talker()
+    fetched = hasty.call(Fetch(hasty.chain(TOKENS).keys(3000), None, 0.01))
+    assert fetched.resident_chunks == 0
+    hasty.close()
+    for seed in range(5):
+        other.store(tokens := prompt(seed, 1000), {1000: PointKind.END})
+    tier.open["get"].set()
+    wait_until(lambda: pool.figures()["hits"] == 18)
+    assert other.resume(tokens) == 1000
+    assert other.resume(TOKENS) == 2777
+    assert {tier.counts("get")[chunk_id(pool, depth)] for depth in range(1, 9)} == {1}
+
+
+def test_a_chain_larger_than_the_pool_gives_the_prefix_that_fits(pool_on, filled, monkeypatch):
+    monkeypatch.setattr(loader, "BATCH_BYTES", 100_000)
+    tokens = prompt("long", 20_000)
+    pool = pool_on(filled(tokens, {}, DENSE), size_bytes=1 << 20)
+    assert pool.talker(DENSE).resume(tokens) == 21 * CHUNK_TOKENS
+
+
+def test_a_frozen_tier_is_passed_over_until_it_thaws(pool_on, filled):
+    pool = pool_on(frozen := filled(name="frozen"), filled(name="well"))
+    frozen.open["exists"].clear()
+    assert pool.talker(wait_s=0.01).resume(prompt("cold", 1000)) == 0
+    wait_until(lambda: not pool.figures("frozen")["up"])
+    assert pool.talker().resume(TOKENS) == 2777
+    assert not frozen.counts("get")
+    frozen.open["exists"].set()
+    wait_until(lambda: pool.figures("frozen")["up"])
+
+
+def test_a_failing_tier_is_logged_once_and_gets_its_writes_later(pool_on, caplog):
+    pool = pool_on(tier := DictTier())
+    tier.failing = True
+    assert pool.talker().resume(TOKENS) == 0
+    pool.talker().store(TOKENS, POINTS)
+    wait_until(lambda: pool.figures()["errors"] > 1)
+    tier.failing = False
+    pool.drain()
+    assert len(caplog.records) == 1
+    assert pool_on(DictTier(stored=tier.stored)).talker().resume(TOKENS) == 2777
+
+
+def test_a_full_tier_still_serves_and_the_hole_is_mended(pool_on, filled, caplog):
+    talker = (pool := pool_on(tier := filled())).talker()
+    tier.full, tokens = True, prompt("new", 2000)
+    talker.store(tokens[:1000])
+    pool.drain()
+    assert (pool.figures()["dropped_writes"], len(caplog.records)) == (3, 1)
+    tier.full = False
+    assert talker.resume(TOKENS) == 2777
+    talker.store(tokens, {2000: PointKind.END})
+    pool.drain()
+    assert pool_on(DictTier(stored=tier.stored)).talker().resume(tokens) == 2000
+
+
+def test_stuck_writes_hold_up_neither_stores_nor_loads(pool_on, filled, monkeypatch):
+    talker = (pool := pool_on(tier := filled(), size_bytes=2 << 20)).talker()
+    monkeypatch.setattr(writer, "MAX_QUEUED_ENTRIES", 10)
+    tier.open["put"].clear()
+    for seed in range(30):
+        talker.store(tokens := prompt(seed, 1000), {1000: PointKind.END})
+        assert talker.resume(tokens) == 1000
+    assert talker.resume(TOKENS) == 2777
+    assert pool.figures()["pending_writes"] < 20
+    assert pool.figures()["dropped_writes"] > 100
+
+
+def test_no_byte_is_wrong_under_churn_and_damage(pool_on, monkeypatch):
+    monkeypatch.setattr(loader, "BATCH_BYTES", 100_000)
+    pool, chance = pool_on(tier := DictTier(), size_bytes=1 << 20), random.Random(1)
+    talker, from_tier = pool.talker(), 0
+    for _ in range(40):
+        tokens = prompt(chance.randrange(6), chance.choice([700, 1500, 2900]))
+        from_tier += bool(talker.resume(tokens) and talker.tier)
+        talker.store(tokens, {len(tokens): PointKind.END})
+        pool.drain()
+        flip_a_bit(tier, chance.choice(sorted(tier.stored)))
+    assert from_tier > 5
+    assert pool.figures()["damaged_records"] > 2
+    assert not any(
+        entry.holds for tree in pool.pool.store.trees.values() for entry in tree.entries.values()
+    )

@@ -1,0 +1,83 @@
+"""The disk tier's size limit and privacy."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.storage.backends import TIMEOUT_S, Disk
+from vllm_kvplug.errors import ConfigError
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("backend", [Disk], indirect=True)]
+
+LIMIT_BYTES = 1 << 20
+
+
+def used_bytes(backend):
+    return sum(path.stat().st_size for path in backend.files())
+
+
+def put_each(tier, shelf, names):
+    records = [shelf.sealed(name, 50_000) for name in names]
+    assert all(tier.put([record], TIMEOUT_S) == [True] for record in records)
+    return [record.id for record in records]
+
+
+def test_the_limit_holds_across_restarts(backend, shelf, open_on_shelf):
+    for run in range(4):
+        tier = open_on_shelf(f"{backend.spec}?size=1MiB")
+        for n in range(13):
+            (newest,) = put_each(tier, shelf, [f"{run} {n}"])
+            assert used_bytes(backend) <= LIMIT_BYTES
+        assert tier.exists([newest], TIMEOUT_S) == [True]
+    assert used_bytes(backend) > 0.8 * LIMIT_BYTES
+    open_on_shelf(f"{backend.spec}?size=256KiB")
+    assert 0 < used_bytes(backend) <= LIMIT_BYTES // 4
+
+
+def test_what_was_used_lately_stays(backend, shelf, open_on_shelf):
+    tier = open_on_shelf(f"{backend.spec}?size=1MiB")
+    used, *unused = put_each(tier, shelf, range(10))
+    for path in backend.files():
+        os.utime(path, (0, 0))
+    tier.exists([used], TIMEOUT_S)
+    put_each(tier, shelf, range(10, 24))
+    assert tier.exists([used], TIMEOUT_S) == [True]
+    assert not all(tier.exists(unused, TIMEOUT_S))
+
+
+def test_a_record_over_the_limit_evicts_nothing(backend, shelf, open_on_shelf):
+    tier = open_on_shelf(f"{backend.spec}?size=1MiB")
+    kept = put_each(tier, shelf, range(3))
+    assert tier.put([shelf.sealed("huge", LIMIT_BYTES)], TIMEOUT_S) == [False]
+    assert tier.exists(kept, TIMEOUT_S) == [True] * 3
+
+
+def test_files_are_private_and_others_are_left_alone(backend, shelf, open_on_shelf):
+    backend.folder.mkdir()
+    (theirs := backend.folder / "thesis.tex").write_bytes(bytes(2 * LIMIT_BYTES))
+    put_each(open_on_shelf(f"{backend.spec}?size=1MiB"), shelf, range(30))
+    ours = set(backend.files()) - {theirs}
+    assert theirs.exists()
+    assert {path.stat().st_mode & 0o777 for path in ours} == {0o600}
+    assert {path.parent.stat().st_mode & 0o777 for path in ours} == {0o700}
+
+
+def test_a_planted_link_is_refused(backend, open_on_shelf, tmp_path):
+    backend.folder.mkdir()
+    (backend.folder / "kvplug").symlink_to(tmp_path)
+    with pytest.raises(ConfigError, match="link"):
+        open_on_shelf(backend.spec)
+
+
+def test_a_full_disk_refuses_writes_then_makes_do(backend, shelf, open_on_shelf, request):
+    backend.folder.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", backend.folder]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("needs root, to mount a small file system")
+    request.addfinalizer(lambda: subprocess.run(["umount", backend.folder], check=True))
+    tier = open_on_shelf(f"{backend.spec}?size=1TiB")
+    (filler := backend.folder / "filler").write_bytes(bytes(LIMIT_BYTES))
+    assert tier.put([shelf.sealed("no room", 50_000)], TIMEOUT_S) == [False]
+    os.truncate(filler, LIMIT_BYTES // 2)
+    assert tier.exists(put_each(tier, shelf, range(30))[-1:], TIMEOUT_S) == [True]

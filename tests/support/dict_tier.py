@@ -1,0 +1,117 @@
+"""A tier in a dict, whose calls a test can count, hold up and fail; and a pool in front of it."""
+
+import asyncio
+import threading
+from collections import Counter
+from contextlib import closing
+
+from tests.support.conversations import Talker, drained, scope_of
+from tests.support.pools import wait_until
+from vllm_kvplug.errors import TierError
+from vllm_kvplug.prefix.queries import Query
+from vllm_kvplug.shm.memory import create_memory
+from vllm_kvplug.shm.pool import Pool
+from vllm_kvplug.shm.tiering import Tiering
+from vllm_kvplug.storage.tier import Tier
+
+
+class DictTier(Tier):
+    def __init__(self, name="dict", stored=None):
+        self.name = name
+        self.stored = {} if stored is None else stored
+        self.calls = []
+        """Each call's method and ids."""
+        self.open = {method: threading.Event() for method in ("exists", "get", "put")}
+        self.failing = self.full = False
+        self.close()
+
+    def counts(self, method):
+        return Counter(id for called, ids in self.calls if called == method for id in ids)
+
+    def exists(self, ids, timeout_s):
+        self._enter("exists", ids)
+        return [id in self.stored for id in ids]
+
+    def get(self, records, timeout_s):
+        self._enter("get", [record.id for record in records])
+        for record in records:
+            data = self.stored.get(record.id, b"").ljust(record.size_bytes, b"\0")
+            for start, size in record.extents:
+                self.view[start : start + size], data = data[:size], data[size:]
+        return [record.id in self.stored for record in records]
+
+    def put(self, records, timeout_s):
+        self._enter("put", [record.id for record in records])
+        for record in [] if self.full else records:
+            self.stored[record.id] = b"".join(self.view[s : s + n] for s, n in record.extents)
+        return [not self.full] * len(records)
+
+    def discard(self, ids, timeout_s):
+        for id in ids:
+            self.stored.pop(id, None)
+
+    def close(self):
+        for gate in self.open.values():
+            gate.set()
+
+    def _enter(self, method, ids):
+        self.calls.append((method, list(ids)))
+        self.open[method].wait()
+        if self.failing:
+            raise TierError("switched off")
+
+
+class TieredPool:
+    """The pool's own index and tiering, on a loop in a thread, with no socket."""
+
+    def __init__(self, *tiers, size_bytes=64 << 20):
+        self.tiers, self.memory, self.pool = tiers, create_memory(size_bytes), Pool(size_bytes)
+        for tier in tiers:
+            tier.view = self.memory.view
+        self.tiering = Tiering(self.pool, self.memory, tiers)
+        self._loop = asyncio.new_event_loop()
+        self._closed = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve)
+        self._thread.start()
+
+    def talker(self, scope=None, **options):
+        session = self._on_loop(lambda: self.pool.connect(scope or scope_of()))
+
+        async def call(request):
+            if isinstance(request, Query):
+                return await self.tiering.ask(session, request)
+            return session.handle(request)
+
+        talker = Talker(lambda r: self._run(call(r)), self.memory.view, session.scope, **options)
+        talker.close = lambda: self._on_loop(session.close)
+        return talker
+
+    def stats(self):
+        stats = self._on_loop(self.pool.stats)
+        stats.tiers = self._on_loop(self.tiering.stats)
+        return stats
+
+    def figures(self, tier="dict"):
+        return self.stats().tiers[tier]
+
+    def drain(self):
+        wait_until(lambda: drained(self.stats()))
+
+    def close(self):
+        for tier in self.tiers:
+            tier.close()
+        self._loop.call_soon_threadsafe(self._closed.set)
+        self._thread.join()
+
+    def _serve(self):
+        with closing(asyncio.Runner(loop_factory=lambda: self._loop)) as runner:
+            runner.run(self._closed.wait())
+
+    def _run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def _on_loop(self, function):
+        async def call():
+            return function()
+
+        return self._run(call())
