@@ -16,7 +16,7 @@ from vllm_kvplug.projection.geometry import GroupKind
 from vllm_kvplug.projection.regions import Projector
 from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.client import PoolClient
-from vllm_kvplug.shm.protocol import Commit, Granted, Pin, Release, Reserve, Slot
+from vllm_kvplug.shm.protocol import NO_TICKET, Commit, Granted, Pin, Release, Reserve, Slot
 from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages
 from vllm_kvplug.transfer.jobs import Load, Store, Tables
 
@@ -89,6 +89,8 @@ class Mover:
 
         points = [snapshot.point for snapshot in job.snapshots]
         granted = client.call(Reserve(job.chain, job.skip_chunks, points, list(self._holdings)))
+        if not isinstance(granted, Granted) or granted.ticket == NO_TICKET:
+            return 0
         try:
             copies = [self._chunk_copy(slot, job.tables) for slot in granted.chunks]
             for slot in granted.points:

@@ -1,0 +1,125 @@
+"""A real `vllm serve` on the CPU, and the comparison of its answers."""
+
+import json
+import os
+import random
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.pools import wait_until
+from tests.support.servers import ServerProcess, free_port
+
+RIGHT_GAP = 0.2
+"""bf16 noise moves a log-probability by under 0.1, and wrong KV by 0.5 or more."""
+
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_SERVER_DEV_MODE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "PYTHONDONTWRITEBYTECODE": "",
+}
+
+
+def tokens(count, seed):
+    generator = random.Random(seed)
+    return [generator.randrange(10, 2048) for _ in range(count)]
+
+
+def connector_flags(pool, **settings):
+    ours = {
+        "socket": str(pool.socket),
+        "autostart": False,
+        "lookup_timeout": 30,
+        "pool_timeout": 30,
+    }
+    config = {
+        "kv_connector": "KVPlugConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": ours | settings,
+    }
+    return ["--kv-transfer-config", json.dumps(config)]
+
+
+@dataclass
+class Answer:
+    prompt: list
+    output: list
+    logprobs: list
+    """The likeliest tokens at each output position."""
+    reused: int
+    seconds: float
+
+    @property
+    def transcript(self):
+        return self.prompt + self.output
+
+    def gap(self, cold):
+        """The largest move of a likely token's log-probability, for as long as the texts agree."""
+        gaps = []
+        for index, (ours, theirs) in enumerate(zip(self.logprobs, cold.logprobs, strict=False)):
+            likeliest = sorted(theirs, key=theirs.get, reverse=True)[:5]
+            gaps += [
+                abs(ours.get(token, min(ours.values())) - theirs[token]) for token in likeliest
+            ]
+            if self.output[index] != cold.output[index]:
+                break
+        return max(gaps)
+
+
+class VllmServer(ServerProcess):
+    """`with VllmServer(model, *flags) as server:`. Leaving it is a SIGKILL."""
+
+    def __init__(self, model, *flags, cache_bytes=256 << 20, max_tokens=8192, env=None):
+        port = free_port()
+        command = [Path(sys.executable).with_name("vllm"), "serve", model, *flags]
+        command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "model"]
+        command += ["--enforce-eager", "--kv-cache-memory-bytes", cache_bytes]
+        command += ["--gpu-memory-utilization", 0.05, "--max-model-len", max_tokens]
+        command += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+        if Path(model).is_dir():
+            command.append("--skip-tokenizer-init")
+        super().__init__(command, port, ENVIRONMENT | (env or {}), "/health")
+
+    def complete(self, prompt, max_tokens=4, **fields):
+        body = {
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": 20,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        started = time.perf_counter()
+        response = self.http.post("/v1/completions", json=body | fields)
+        seconds = time.perf_counter() - started
+        assert response.is_success, response.text
+        (choice,), usage = response.json()["choices"], response.json()["usage"]
+        reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        logprobs = (choice["logprobs"] or {}).get("top_logprobs")
+        return Answer(prompt, choice["token_ids"], logprobs, reused, seconds)
+
+    def cold(self, prompt, max_tokens=4):
+        """A fresh salt rules out every cache."""
+        answer = self.complete(prompt, max_tokens, cache_salt=os.urandom(16).hex())
+        assert answer.reused == 0
+        return answer
+
+    def forget(self):
+        """Empty vLLM's own cache. It can do that only once every store has ended."""
+        wait_until(lambda: self.http.post("/reset_prefix_cache").json()["success"])
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )

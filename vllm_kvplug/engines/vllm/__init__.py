@@ -1,0 +1,13 @@
+"""The vLLM adapter. `connector.KVPlugConnector` is what vLLM loads."""
+
+import contextlib
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point, which vLLM may call more than once a process."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    with contextlib.suppress(ValueError):  # Already registered.
+        KVConnectorFactory.register_connector(
+            "KVPlugConnector", "vllm_kvplug.engines.vllm.connector", "KVPlugConnector"
+        )

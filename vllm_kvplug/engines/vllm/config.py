@@ -1,0 +1,58 @@
+"""What the connector refuses in an engine's configuration, and the two values it sets."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from vllm_kvplug.engines.vllm.compat import EngineGroup
+from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.projection.geometry import GroupKind
+
+logger = logging.getLogger(__name__)
+
+
+def refuse_unsupported(vllm_config: Any, groups: Sequence[EngineGroup]) -> None:
+    parallel, model = vllm_config.parallel_config, vllm_config.model_config
+    bidirectional = (
+        model.is_diffusion
+        or getattr(model.hf_config, "is_causal", True) is False
+        or "prefix_lm" in str(vllm_config.scheduler_config.scheduler_cls)
+        or any(getattr(spec, "non_causal", False) for g in groups for spec in g.specs.values())
+    )
+    refusals = {
+        "a model whose tokens attend to later ones": bidirectional,
+        "prefill context parallelism; set --prefill-context-parallel-size 1": (
+            parallel.prefill_context_parallel_size > 1
+        ),
+        "a scheduler on every rank; choose another --distributed-executor-backend": (
+            parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
+        ),
+        "--use-replayssm, which keeps part of the state outside the cache": (
+            vllm_config.cache_config.use_replayssm and vllm_config.speculative_config is None
+        ),
+    }
+    for what, applies in refusals.items():
+        if applies:
+            raise ConfigError(f"kvplug does not support {what}")
+
+
+def prepare_scheduler(vllm_config: Any, groups: Sequence[EngineGroup]) -> None:
+    """Call while the scheduler is being constructed, before it reads these."""
+    transfer, cache = vllm_config.kv_transfer_config, vllm_config.cache_config
+    if transfer.kv_load_failure_policy != "recompute":
+        transfer.kv_load_failure_policy = "recompute"
+        logger.info("kvplug set kv_load_failure_policy to recompute: a failed load is a miss")
+
+    if not any(group.kind is GroupKind.STATE for group in groups):
+        return
+    block_size = min(group.block_size for group in groups)
+    if cache.enable_prefix_caching and cache.block_size < block_size:
+        # The CPU platform resets this after the blocks are sized. Steps would then end off the
+        # real grid, and vLLM would cache states under positions that they are not from.
+        logger.info("kvplug set block_size from %d to the real %d", cache.block_size, block_size)
+        cache.block_size = block_size
+    if not cache.enable_prefix_caching and vllm_config.speculative_config is not None:
+        logger.warning(
+            "With speculation and without --enable-prefix-caching, vLLM never holds a recurrent "
+            "state at a known position, so kvplug cannot hit"
+        )

@@ -1,0 +1,206 @@
+"""The scheduler's side: looks requests up, and tells the workers what to load and store."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vllm_kvplug.engines.sharing import namespace_of, random_key
+from vllm_kvplug.engines.vllm import compat
+from vllm_kvplug.engines.vllm.admission import Admission
+from vllm_kvplug.engines.vllm.deployment import deploy
+from vllm_kvplug.engines.vllm.events import Announcer, Watcher
+from vllm_kvplug.engines.vllm.holds import Holds
+from vllm_kvplug.engines.vllm.identity import Chains
+from vllm_kvplug.engines.vllm.messages import Introduction, Report, Step
+from vllm_kvplug.engines.vllm.metrics import Stats
+from vllm_kvplug.engines.vllm.offers import Offers, state_step_tokens
+from vllm_kvplug.engines.vllm.pools import LocalPool, Pools, RemotePools
+from vllm_kvplug.engines.vllm.search import Search
+from vllm_kvplug.engines.vllm.worker import WorkerSide
+from vllm_kvplug.prefix.lookup import Hit, look_up
+from vllm_kvplug.settings import Settings
+from vllm_kvplug.shm.client import PoolClient
+from vllm_kvplug.transfer.jobs import Load, Store, Tables
+
+MIN_GAIN_TOKENS = 32
+"""A load costs an engine step, so it must add this much to a hit in the engine's own cache."""
+
+
+class SchedulerSide:
+    def __init__(
+        self,
+        vllm_config: Any,
+        settings: Settings,
+        groups: Sequence[compat.EngineGroup],
+        kv_cache_manager: Any,
+        workers: Mapping[tuple[int, int], Introduction],
+    ) -> None:
+        block_tokens = [m.block_size for m in kv_cache_manager.coordinator.single_type_managers]
+        deployment = deploy(vllm_config, settings, block_tokens, workers)
+        self._schema = schema = deployment.schema
+        self._roles = vllm_config.kv_transfer_config
+        self._timeout_s = settings.lookup_timeout
+        self._chains = Chains(
+            namespace_of(schema, (worker.model_key for worker in workers.values())),
+            schema.geometry.chunk_tokens,
+            compat.lookahead_tokens(vllm_config),
+        )
+        self._offers = Offers(
+            schema,
+            groups,
+            frozenset(settings.resume_points),
+            state_step_tokens(kv_cache_manager, groups),
+            speculates=vllm_config.speculative_config is not None,
+        )
+        self._holds = Holds(kv_cache_manager.block_pool, schema.geometry, len(workers))
+        self._pools: Pools
+        if deployment.relayed:
+            self._pools = RemotePools(len(deployment.leaders))
+        else:
+            client = PoolClient(settings, *deployment.scopes.values())
+            client.connect()
+            self._pools = LocalPool(client)
+        events = vllm_config.kv_events_config
+        announcer = None
+        if events and events.enable_kv_cache_events:
+            announcer = Announcer(schema.geometry, kv_cache_manager.block_pool.hash_block_size)
+        self.watcher = Watcher(self._pools, self._timeout_s, announcer)
+
+        self._admissions: dict[str, Admission] = {}
+        self._prefilling: dict[str, Admission] = {}
+        self._step = Step(deployment=deployment)
+        self.stats = Stats()
+
+    @property
+    def is_storing(self) -> bool:
+        return bool(self._holds)
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._admissions)
+
+    def look_up(self, request: Any, local_tokens: int) -> int | None:
+        """How many tokens past the engine's own hit we can load; None for ask again."""
+        if request.resumable:
+            return 0  # Streaming input rewrites tokens that we would already have hashed.
+        admission = self._admissions.get(request.request_id)
+        if admission is None or admission.preemptions != request.num_preemptions:
+            admission = self._admit(request, local_tokens, admission)
+        if (hit := admission.search.advance()) is None:
+            return None
+        admission.local_tokens = local_tokens
+        if admission.may_store:
+            self._offers.plan(admission, hit)
+        gain_tokens = hit.position - local_tokens
+        return gain_tokens if gain_tokens >= (MIN_GAIN_TOKENS if local_tokens else 1) else 0
+
+    def allocated(self, request: Any, blocks: Any, load_tokens: int) -> None:
+        """The engine has given the request blocks, and takes `load_tokens` of our offer."""
+        admission = self._admissions.get(request.request_id)
+        if admission is None or (hit := admission.search.hit) is None:
+            return
+        if not admission.allocated:
+            self.stats.looked_up(admission, hit, load_tokens)
+            resident_tokens = hit.resident_chunks * admission.chain.chunk_tokens
+            self.watcher.found(request, admission.chain.keys(resident_tokens))
+        admission.allocated = True
+        if admission.may_store:
+            self._prefilling[request.request_id] = admission
+        if load_tokens:
+            admission.loading_tokens = load_tokens
+            self._step.loads[request.request_id] = self._load(admission, hit, blocks)
+
+    def end_step(self, scheduler_output: Any) -> Step:
+        # Only prefills are visited: decoding costs nothing here, and is stored when it ends.
+        scheduled = scheduler_output.num_scheduled_tokens
+        for request_id in [each for each in self._prefilling if each in scheduled]:
+            admission = self._prefilling[request_id]
+            start = admission.request.num_computed_tokens
+            tokens = range(start, start + scheduled[request_id])
+            if tokens.stop >= admission.prefill_tokens:
+                del self._prefilling[request_id]
+            blocks = scheduler_output.kv_connector_block_state
+            checkpoints = blocks.boundary_state_offloads.get(request_id, ())
+            tables = blocks.get_block_ids(request_id)
+            store = self._offers.after_step(admission, tokens, tables, checkpoints)
+            self._submit(admission.request, store)
+        self.watcher.advance(self.stats)
+        step, self._step = self._step, Step()
+        step.queries = self._pools.end_step()
+        step.idle = not scheduled
+        return step
+
+    def take_output(self, output: Any) -> None:
+        report = output.kv_connector_worker_meta
+        if isinstance(report, Report):
+            self._end_stores(report.stores)
+            self._pools.deliver(report.answers)
+            self.stats.moved(report.moves)
+        for request_id in output.finished_recving or ():
+            admission = self._admissions.get(request_id)
+            if admission and admission.loading_tokens:
+                failed = request_id in output.failed_recving
+                self.stats.loaded(admission, failed)
+                admission.loading_tokens = 0
+                if failed:  # It must not be offered the same hit for ever.
+                    admission.may_load, admission.search.hit = False, Hit()
+
+    def finish(self, request: Any, tables: Tables) -> None:
+        self._prefilling.pop(request.request_id, None)
+        if admission := self._admissions.pop(request.request_id, None):
+            admission.search.cancel()
+            if admission.may_store and admission.preemptions == request.num_preemptions:
+                self._submit(request, self._offers.at_end(admission, tables))
+
+    def settle(self, worker: WorkerSide) -> None:
+        """Finish every store on the engine's only worker, with no further step."""
+        stores, self._step.stores = self._step.stores, {}
+        worker.start_stores(stores)
+        worker.wait_for_stores()
+        self._end_stores(self._holds.awaited())
+
+    def reset(self) -> None:
+        """The weights may have changed. The pool is shared, so move away rather than wipe it."""
+        self._chains.namespace = random_key()
+        for request_id, admission in list(self._admissions.items()):
+            # What it has computed so far belongs to neither namespace.
+            admission.may_store = False
+            if not admission.allocated:
+                self._admissions.pop(request_id).search.cancel()
+        self._prefilling.clear()
+        self.watcher.forget()
+
+    def close(self) -> None:
+        self._pools.close()
+
+    def _admit(self, request: Any, local_tokens: int, before: Admission | None) -> Admission:
+        chain = self._chains.of(request)
+        may_load = self._roles.is_kv_consumer and compat.may_reuse(request)
+        may_load &= before is None or before.may_load
+        limit = request.num_tokens - 1 if may_load else 0
+        lookup = look_up(chain, self._schema, local_tokens, limit)
+        admission = self._admissions[request.request_id] = Admission(
+            request,
+            chain,
+            Search(lookup, self._pools, self._timeout_s),
+            request.num_preemptions,
+            may_load,
+            may_store=self._roles.is_kv_producer,
+        )
+        self._prefilling.pop(request.request_id, None)
+        return admission
+
+    def _load(self, admission: Admission, hit: Hit, blocks: Any) -> Load:
+        """If the engine took fewer tokens than a state is valid for, the workers refuse it."""
+        tokens = range(admission.local_tokens, admission.local_tokens + admission.loading_tokens)
+        point = self._schema.point(*hit.point) if hit.point else None
+        size = admission.chain.chunk_tokens
+        chain = admission.chain.keys(hit.position if point else hit.position + size - 1)
+        return Load(chain, point, tokens, blocks.get_block_ids())
+
+    def _submit(self, request: Any, store: Store | None) -> None:
+        if store:
+            self._step.stores[self._holds.hold(request, store)] = store
+
+    def _end_stores(self, workers_by_store: Mapping[int, int]) -> None:
+        for request, store in self._holds.report(workers_by_store):
+            self.watcher.stored(request, store.chain)

@@ -1,0 +1,58 @@
+"""One request's lookup, advanced a little each time the scheduler asks about it."""
+
+import time
+
+from msgspec.structs import replace
+
+from vllm_kvplug.engines.vllm.pools import Pools, Question
+from vllm_kvplug.errors import PoolError
+from vllm_kvplug.prefix.lookup import Hit, Lookup
+
+TIER_SHARE = 0.9
+"""Of the deadline. The rest is kept for using what memory holds when a tier is too slow."""
+
+
+class Search:
+    def __init__(self, lookup: Lookup, pools: Pools, timeout_s: float) -> None:
+        self._lookup = lookup
+        self._pools = pools
+        self._left_s = timeout_s
+        self._reserve_s = timeout_s * (1 - TIER_SHARE)
+        self._question: Question | None = None
+        self._started = time.monotonic()
+        self.hit: Hit | None = None
+        self.failed = False
+        self.seconds = 0.0
+
+    def advance(self) -> Hit | None:
+        """The result, or None while a pool has yet to answer. A fault is a miss."""
+        while self.hit is None:
+            try:
+                if not self._step():
+                    return None
+            except StopIteration as end:
+                self._end(end.value)
+            except PoolError:
+                self.failed = True
+                self._end(Hit())
+        return self.hit
+
+    def cancel(self) -> None:
+        if self._question:
+            self._question.cancel()
+
+    def _step(self) -> bool:
+        if self._question is None:
+            query = next(self._lookup)
+        elif answers := self._question.answers():
+            self._left_s -= self._question.waited_s
+            query = self._lookup.send(answers)
+        else:
+            return False
+        query = replace(query, wait_s=max(self._left_s - self._reserve_s, 0))
+        self._question = self._pools.ask(query, self._left_s)
+        return True
+
+    def _end(self, hit: Hit) -> None:
+        self.hit, self._question = hit, None
+        self.seconds = time.monotonic() - self._started
