@@ -2,10 +2,18 @@
 
 import heapq
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.shm.index import Entry
+from vllm_kvplug.shm.reuse import TICKS_PER_TURNOVER, Cohort, Curve, Ghosts
+
+MAX_USES = 2
+"""A chunk is new, was used again once, or was used again more often."""
+GRACE_TICKS = 2
+"""How long a chunk waits for a resume point beneath it, since a request may be computing one."""
 
 
 class Policy(ABC):
@@ -33,6 +41,10 @@ class Policy(ABC):
     @abstractmethod
     def pop(self) -> Entry | None:
         """The evictable entry to lose first. The pool evicts it."""
+
+    @abstractmethod
+    def remove(self, entry: Entry) -> None:
+        """A leaf is about to go: it was popped, or it is doomed."""
 
 
 class LeastRecentlyUsed(Policy):
@@ -68,3 +80,143 @@ class LeastRecentlyUsed(Policy):
                 return entry
             self.offer(entry)
         return None
+
+    def remove(self, entry: Entry) -> None:
+        pass
+
+
+Lane = tuple[Curve, float]
+"""A class of leaves, and their attention share. In a lane, the oldest is worth the least."""
+
+
+class HitDensity(Policy):
+    """Evicts the leaf that is expected to save the least prefill per byte and tick.
+
+    That is its class's rate of use at its age, which `reuse` learns, times the share of its
+    chain's bytes that are attention. A chunk's class is how often it was used again. A resume
+    point's is its chunk's, with its kind until it first hits.
+    """
+
+    def __init__(self, pool_bytes: int) -> None:
+        self._tick_bytes = pool_bytes / TICKS_PER_TURNOVER
+        self._stored_in_tick_bytes = 0
+        self._now = 0
+        self._clock = itertools.count(1)
+        self._chunk_curves = [Curve(uses) for uses in range(MAX_USES + 1)]
+        self._point_curves: dict[tuple[PointKind | None, int], Curve] = {}
+        self._ghosts = Ghosts()
+        self._entries = 0
+        self._lanes: dict[Lane, list[tuple[float, int, int, Entry]]] = {}
+        self._orphans: list[tuple[float, Entry]] = []
+
+    def add(self, entry: Entry) -> None:
+        self._entries += 1
+        self._pass_time(entry.size_bytes)
+        entry.priority = next(self._clock)
+        if entry.point:
+            entry.cohort = self._point_curve(entry, entry.point.kind).join(self._now)
+        elif (ghost := self._ghosts.take(entry.key)) is not None:
+            self._use_again(entry, ghost)
+        else:
+            entry.cohort = self._chunk_curves[0].join(self._now)
+
+    def touch(self, path: Sequence[Entry]) -> None:
+        stamp = next(self._clock)
+        for entry in path:
+            entry.priority = stamp
+            # Uses within a tick are one use: an engine repeats a waiting request's lookup.
+            if entry.cohort is not None and entry.cohort.tick != self._now:
+                self._use_again(entry, entry.cohort)
+
+    def hit(self, entry: Entry) -> None:
+        self.touch([entry])
+
+    def offer(self, entry: Entry) -> None:
+        if entry.queued or entry.cohort is None or self._is_next_orphan(entry):
+            return
+        entry.queued = True
+        lane = self._lanes.setdefault((entry.cohort.curve, _attention_share(entry)), [])
+        heapq.heappush(lane, (entry.priority, next(self._clock), entry.cohort.tick, entry))
+
+    def pop(self) -> Entry | None:
+        while self._orphans or self._lanes:
+            priority, entry = self._orphans.pop() if self._orphans else self._pop_least_worth()
+            if entry.evictable:
+                if priority == entry.priority:
+                    return entry
+                self.offer(entry)
+        return None
+
+    def remove(self, entry: Entry) -> None:
+        cohort, parent = entry.cohort, entry.parent
+        if cohort is None or parent is None:
+            return
+        if entry.point or entry.doomed:
+            cohort.leave()
+        else:
+            self._ghosts.put(entry.key, cohort, self._entries)
+        self._entries -= 1
+        if entry.tree.scope.needs_point and not entry.doomed and parent.cohort is not None:
+            wanted = parent.priority > entry.priority and self._in_grace(parent.cohort.tick)
+            if not wanted:
+                parent.priority = max(parent.priority, entry.priority)
+                self._orphans.append((parent.priority, parent))
+
+    def _is_next_orphan(self, entry: Entry) -> bool:
+        return bool(self._orphans) and self._orphans[-1] == (entry.priority, entry)
+
+    def _pop_least_worth(self) -> tuple[float, Entry]:
+        lane = min(self._lanes, key=self._rank)
+        priority, _, _, entry = heapq.heappop(self._lanes[lane])
+        if not self._lanes[lane]:
+            del self._lanes[lane]
+        entry.queued = False
+        return priority, entry
+
+    def _rank(self, lane: Lane) -> tuple[float, float]:
+        curve, share = lane
+        priority, _, tick, _ = self._lanes[lane][0]
+        worth = curve.best_rate(self._now - tick)
+        return worth * (share or self._in_grace(tick)), priority
+
+    def _in_grace(self, tick: int) -> bool:
+        return self._now - tick < GRACE_TICKS
+
+    def _use_again(self, entry: Entry, cohort: Cohort) -> None:
+        cohort.leave(used_at=self._now)
+        if entry.point:
+            curve = self._point_curve(entry, None)
+        else:
+            curve = self._chunk_curves[min(cohort.curve.uses + 1, MAX_USES)]
+        entry.cohort = curve.join(self._now)
+
+    def _point_curve(self, point: Entry, kind: PointKind | None) -> Curve:
+        chunk = point.parent.cohort if point.parent is not None else None
+        uses = chunk.curve.uses if chunk is not None else 0
+        if (kind, uses) not in self._point_curves:
+            self._point_curves[kind, uses] = Curve(uses, prior=self._chunk_curves[uses])
+        return self._point_curves[kind, uses]
+
+    def _pass_time(self, stored_bytes: int) -> None:
+        if self._stored_in_tick_bytes >= self._tick_bytes:
+            self._stored_in_tick_bytes = 0
+            self._now += 1
+            for curve in (*self._chunk_curves, *self._point_curves.values()):
+                curve.advance(self._now)
+        self._stored_in_tick_bytes += stored_bytes
+
+
+def _attention_share(leaf: Entry) -> float:
+    """Of the bytes that a hit at `leaf` needs, rounded to a power of √2. 0 if none can end there.
+
+    States and windows save no prefill of their own, so a short chain pays dearly for them.
+    """
+    scope = leaf.tree.scope
+    if not leaf.point:
+        return float(not scope.needs_point)
+    chunk_bytes = sum(leaf.tree.chunk_bytes)
+    if not (scope.needs_point and chunk_bytes and leaf.position):
+        return 1.0
+    attention_bytes = chunk_bytes * leaf.position / scope.chunk_tokens
+    share = attention_bytes / max(chunk_bytes * leaf.depth + leaf.size_bytes, attention_bytes)
+    return math.exp2(round(2 * math.log2(share)) / 2)
