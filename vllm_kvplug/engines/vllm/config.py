@@ -45,12 +45,10 @@ def prepare_scheduler(vllm_config: Any, groups: Sequence[EngineGroup]) -> None:
 
     if not any(group.kind is GroupKind.STATE for group in groups):
         return
-    block_size = min(group.block_size for group in groups)
-    if cache.enable_prefix_caching and cache.block_size < block_size:
-        # The CPU platform resets this after the blocks are sized. Steps would then end off the
-        # real grid, and vLLM would cache states under positions that they are not from.
-        logger.info("kvplug set block_size from %d to the real %d", cache.block_size, block_size)
-        cache.block_size = block_size
+    if cache.enable_prefix_caching:
+        # Otherwise the CPU platform resets the block size once the engine is up. Steps would end
+        # off the real grid, and vLLM would cache states under positions that they are not from.
+        cache.user_specified_block_size = True
     if not cache.enable_prefix_caching and vllm_config.speculative_config is not None:
         logger.warning(
             "With speculation and without --enable-prefix-caching, vLLM never holds a recurrent "
