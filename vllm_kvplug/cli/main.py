@@ -7,6 +7,9 @@ import typer
 from vllm_kvplug.cli.bench_copy import bench_copy
 from vllm_kvplug.cli.bench_tier import bench_tier
 from vllm_kvplug.cli.flags import flags
+from vllm_kvplug.cli.models import models
+from vllm_kvplug.cli.plan import plan
+from vllm_kvplug.cli.replay import replay
 from vllm_kvplug.cli.serve import serve
 from vllm_kvplug.cli.stats import stats
 from vllm_kvplug.cli.stop import stop
@@ -18,6 +21,9 @@ app.command()(serve)
 app.command()(stats)
 app.command()(stop)
 app.command()(flags)
+app.command()(plan)
+app.command()(models)
+app.command()(replay)
 app.add_typer(bench, name="bench")
 bench.command("copy")(bench_copy)
 bench.command("tier")(bench_tier)

@@ -42,14 +42,27 @@ def find_bundled(name: str) -> str | None:
     return None
 
 
+def bundled_text(name: str) -> tuple[str, str]:
+    """A bundled config's own name, and its TOML."""
+    if (key := find_bundled(name)) is None:
+        raise ConfigError(f"{name!r:.200} is not a bundled model; {_suggest_bundled(name)}")
+    return key, (BUNDLED_FOLDER / f"{key}.toml").read_text(encoding="utf-8")
+
+
+def geometry_file(name: str) -> Path | None:
+    """The user's own geometry file, if `name` is one."""
+    path = Path(os.path.expanduser(name))
+    return path.absolute() if path.suffix.lower() == ".toml" and os.path.isfile(path) else None
+
+
 def resolve(name: str) -> Model:
     """The model that a user named. Its `repositories` start with what an engine can serve."""
+    if file := geometry_file(name):
+        return read_model(file)
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path) and (os.path.exists(path / "config.json") or not find_bundled(name)):
         return _from_config(path / "config.json", served=str(path))
     if os.path.exists(path) and not os.path.isdir(path):
-        if path.suffix.lower() == ".toml":
-            return read_model(path)
         return _from_config(path, served=str(path.parent) if path.name == "config.json" else None)
     if key := find_bundled(name):
         model = bundled()[key]
@@ -60,7 +73,7 @@ def resolve(name: str) -> Model:
         return _from_config(_download_config(name), served=name)
     raise ConfigError(
         f"{name!r:.200} is not a file, a folder, a Hugging Face id or a bundled model; "
-        + _suggest(name, bundled(), "`kvplug models` lists those")
+        + _suggest_bundled(name)
     )
 
 
@@ -85,6 +98,10 @@ def _keys(table: type[Table]) -> set[str]:
 def _suggest(word: str, known: Iterable[str], otherwise: str) -> str:
     nearest = difflib.get_close_matches(word.lower()[:64], sorted(known), n=1)
     return f"did you mean {nearest[0]}?" if nearest else otherwise
+
+
+def _suggest_bundled(name: str) -> str:
+    return _suggest(name, bundled(), "`kvplug models` lists those")
 
 
 def _from_config(path: Path, served: str | None) -> Model:

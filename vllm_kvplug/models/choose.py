@@ -26,6 +26,7 @@ def choose_geometry(
     dcp: int,
     pp: int,
     kv_cache_dtype: str,
+    speculative_tokens: int = 0,
     vllm_blocks: bool = True,
 ) -> Geometry:
     """The chunk size is the setting's, the user's file's, the bundled config's or the default.
@@ -33,7 +34,9 @@ def choose_geometry(
     The groups are always the engine's. Pass `vllm_blocks=False` for an engine that does not
     size its blocks as vLLM does, so that they are not compared.
     """
-    deployment = Deployment(tp, dcp, pp, kv_cache_dtype) if vllm_blocks else None
+    deployment = (
+        Deployment(tp, dcp, pp, kv_cache_dtype, None, speculative_tokens) if vllm_blocks else None
+    )
     served = derive(hf_config)
 
     if settings.geometry is not None:

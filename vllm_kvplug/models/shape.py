@@ -84,6 +84,21 @@ class Model(Table, frozen=True, kw_only=True):
         tables = {name: getattr(self, name) for name in ("attention", "mla", "window", "state")}
         return {"layers": self.pattern, **tables}
 
+    @property
+    def layer_counts(self) -> dict[str, int]:
+        """How many layers have each of its tables. A layer may have two."""
+        letters = {
+            "attention": ATTENTION + BOTH,
+            "mla": ATTENTION + BOTH,
+            "window": WINDOW,
+            "state": STATE + BOTH,
+        }
+        return {
+            name: sum(map(self.pattern.count, each))
+            for name, each in letters.items()
+            if getattr(self, name)
+        }
+
     def _check_layers(self) -> None:
         letters = set(self.pattern)
         if not letters - {NO_CACHE} or letters - {ATTENTION, WINDOW, STATE, BOTH, NO_CACHE}:

@@ -1,0 +1,24 @@
+"""The options that describe a deployment, shared by `plan` and `replay`."""
+
+from typing import Annotated
+
+import typer
+
+MODEL_HELP = "A bundled name, a geometry file, a Hugging Face id, a model folder or a config.json."
+
+Tp = Annotated[int, typer.Option("--tp", metavar="N", help="Tensor parallel size.")]
+Dcp = Annotated[int, typer.Option("--dcp", metavar="N", help="Decode context parallel size.")]
+Pp = Annotated[int, typer.Option("--pp", metavar="N", help="Pipeline parallel size.")]
+KvCacheDtype = Annotated[
+    str, typer.Option(metavar="DTYPE", parser=str.lower, help="As vLLM's, such as fp8.")
+]
+BlockSize = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="As vLLM's. A hybrid's block grows to a multiple of it."),
+]
+SpeculativeTokens = Annotated[
+    int, typer.Option(metavar="N", help="Draft tokens a step. They make a state larger.")
+]
+ChunkTokens = Annotated[
+    str | None, typer.Option(metavar="N", help="Default: the model config's, else 256.")
+]

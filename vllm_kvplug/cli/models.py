@@ -1,0 +1,53 @@
+"""`kvplug models`: the bundled geometry configs."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vllm_kvplug.cli.options import Json
+
+if TYPE_CHECKING:
+    from vllm_kvplug.models.shape import Model
+
+
+def models(
+    name: Annotated[str | None, typer.Argument(help="Print this config's TOML.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the bundled model configs, or print one as the start of your own geometry file.
+
+    Example: kvplug models kimi-k3 > my-model.toml
+    """
+    from rich.console import Console
+    from rich.table import Table
+
+    from vllm_kvplug.models.catalog import bundled, bundled_text
+
+    if name is not None:
+        name, text = bundled_text(name)
+        print(json.dumps(_fields(name, bundled()[name])) if as_json else text.rstrip())
+    elif as_json:
+        print(json.dumps([_fields(*item) for item in bundled().items()]))
+    else:
+        table = Table(box=None, pad_edge=False)
+        for heading in ("name", "layers", "Hugging Face id"):
+            table.add_column(heading, overflow="fold", no_wrap=heading == "name")
+        for key, model in bundled().items():
+            table.add_row(key, _layers(model), model.repositories[0])
+        Console().print(table)
+
+
+def _fields(name: str, model: "Model") -> dict[str, object]:
+    return {
+        "name": name,
+        "repositories": model.repositories,
+        "source": model.source,
+        "layers": model.layer_counts,
+        "known": not model.unknown,
+    }
+
+
+def _layers(model: "Model") -> str:
+    counts = (f"{count} {name}" for name, count in model.layer_counts.items())
+    return " + ".join(counts) or "geometry unknown"

@@ -1,0 +1,52 @@
+"""`kvplug plan`: a deployment's geometry and sizes, without starting it."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from vllm_kvplug.cli import deployment as flag
+from vllm_kvplug.cli.options import Json
+
+EXAMPLE_POOL_BYTES = 64 << 30
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help=flag.MODEL_HELP)],
+    tp: flag.Tp = 1,
+    dcp: flag.Dcp = 1,
+    pp: flag.Pp = 1,
+    kv_cache_dtype: flag.KvCacheDtype = "auto",
+    block_size: flag.BlockSize = None,
+    speculative_tokens: flag.SpeculativeTokens = 0,
+    chunk_tokens: flag.ChunkTokens = None,
+    pool_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Count conversations in a pool of this size.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a model's blocks, chunks and states, and the engine command. Needs no GPU or engine.
+
+    Example: kvplug plan kimi-k3 --tp 8 --dcp 8 --kv-cache-dtype fp8 --pool-size 256GiB
+    """
+    from vllm_kvplug.cli.plan_report import plan_fields, print_plan
+    from vllm_kvplug.models.catalog import geometry_file
+    from vllm_kvplug.models.plan import Plan
+    from vllm_kvplug.models.sizing import Deployment
+    from vllm_kvplug.settings import Settings
+
+    settings = Settings.parse({"pool_size": pool_size, "chunk_tokens": chunk_tokens})
+    deployment = Deployment(tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens)
+    planned = Plan.of(model, deployment, settings.chunk_tokens)
+    file = geometry_file(model)
+    given = {
+        "pool_size": pool_size,
+        "chunk_tokens": settings.chunk_tokens,
+        "geometry": file and str(file),
+    }
+    command = planned.vllm_command({key: value for key, value in given.items() if value})
+    pool_bytes = settings.pool_size or EXAMPLE_POOL_BYTES
+    if as_json:
+        print(json.dumps({"model": model, **plan_fields(planned, pool_bytes, command)}))
+    else:
+        print_plan(model, planned, pool_bytes, command)

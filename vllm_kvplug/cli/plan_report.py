@@ -1,0 +1,125 @@
+"""A plan, for people and as JSON."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vllm_kvplug.models.plan import Plan
+from vllm_kvplug.models.sizing import split_into_groups, state_block_sizes
+from vllm_kvplug.projection.geometry import GroupKind
+from vllm_kvplug.sizes import format_size
+
+CONVERSATION_TOKENS = (4096, 32_768, 131_072)
+PICTURE_COLUMNS = 64
+
+
+def plan_fields(plan: Plan, pool_bytes: int, command: list[str]) -> dict[str, object]:
+    return {
+        "tokens_per_block": plan.tokens_per_block,
+        "chunk_tokens": plan.geometry.chunk_tokens,
+        "chunk_bytes": plan.rank_bytes(GroupKind.FULL),
+        "state_bytes": plan.rank_bytes(GroupKind.STATE),
+        "window_bytes": plan.rank_bytes(GroupKind.WINDOW),
+        "groups": [
+            {
+                "kind": cache.group.kind,
+                "layers": layers,
+                "tokens_per_block": cache.group.tokens_per_block,
+            }
+            for cache, layers in split_into_groups(plan.caches)
+        ],
+        "pool_bytes": pool_bytes,
+        "conversations": [
+            {"tokens": tokens, "bytes": size_bytes, "in_pool": pool_bytes // size_bytes}
+            for tokens in CONVERSATION_TOKENS
+            for size_bytes in [plan.conversation_bytes(tokens)]
+        ],
+        "command": " ".join(command),
+        "notes": _notes(plan),
+    }
+
+
+def print_plan(name: str, plan: Plan, pool_bytes: int, command: list[str]) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    flags = plan.deployment
+    title = name if name.isprintable() else repr(name)
+    title += f" at TP {flags.tp}, DCP {flags.dcp}, PP {flags.pp}, KV dtype {flags.kv_cache_dtype}"
+    sections = (
+        Text(title, style="bold"),
+        _groups(plan),
+        _picture(plan),
+        _sizes(plan),
+        _conversations(plan, pool_bytes),
+        *_notes(plan),
+    )
+    for section in sections:
+        console.print(section)
+        console.print()
+    print(" \\\n  ".join(command))  # Never wrapped, so that it can be pasted.
+
+
+def _table(first: str, *numbers: str) -> Table:
+    table = Table(first, box=None, pad_edge=False)
+    for heading in numbers:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _groups(plan: Plan) -> Table:
+    table = _table("group", "layers", "tokens a block")
+    for index, (cache, layers) in enumerate(split_into_groups(plan.caches)):
+        group = cache.group
+        table.add_row(f"{index} {group.kind}", str(layers), f"{group.tokens_per_block:,}")
+    return table
+
+
+def _picture(plan: Plan) -> Text:
+    """One of the larger unit, over as many of the smaller as it takes."""
+    sizes = {"block": plan.tokens_per_block, "chunk": plan.geometry.chunk_tokens}
+    span_tokens = max(sizes.values())
+    picture = Text(no_wrap=True, overflow="crop")
+    for (name, tokens), style in zip(sizes.items(), ("blue", "green"), strict=True):
+        edges = range(0, span_tokens + 1, tokens)
+        if len(edges) > PICTURE_COLUMNS:
+            bar = "|" * (PICTURE_COLUMNS + 1)
+        else:
+            columns = {edge * PICTURE_COLUMNS // span_tokens for edge in edges}
+            bar = "".join("|" if at in columns else "=" for at in range(PICTURE_COLUMNS + 1))
+        picture.append(f"{name}  ").append(bar, style).append("\n")
+    (small, small_tokens), (large, _) = sorted(sizes.items(), key=lambda item: item[1])
+    count = f"{span_tokens / small_tokens:,.2f}".rstrip("0").rstrip(".")
+    plural = "s" * (span_tokens != small_tokens)
+    return picture.append(
+        f"A {large} of {span_tokens:,} tokens is {count} {small}{plural} of {small_tokens:,}."
+    )
+
+
+def _sizes(plan: Plan) -> Table:
+    names = {GroupKind.FULL: "a chunk", GroupKind.WINDOW: "a window", GroupKind.STATE: "a state"}
+    table = _table("on one rank", "bytes", "")
+    for cache in plan.caches:
+        size_bytes = plan.rank_bytes(cache.group.kind)
+        table.add_row(names[cache.group.kind], f"{size_bytes:,}", format_size(size_bytes))
+    return table
+
+
+def _conversations(plan: Plan, pool_bytes: int) -> Table:
+    table = _table("a conversation of", "on all ranks", f"in a pool of {format_size(pool_bytes)}")
+    for tokens in CONVERSATION_TOKENS:
+        size_bytes = plan.conversation_bytes(tokens)
+        table.add_row(
+            f"{tokens:,} tokens", format_size(size_bytes), f"{pool_bytes // size_bytes:,}"
+        )
+    return table
+
+
+def _notes(plan: Plan) -> list[str]:
+    notes = []
+    if len(blocks := state_block_sizes(plan.model, plan.deployment)) > 1:
+        notes.append(
+            f"On a GPU, vLLM 0.35 rounds the block up to {blocks[-1] * plan.deployment.dcp:,} "
+            "tokens for its GDN kernel. The command fits both sizes."
+        )
+    if plan.deployment.speculative_tokens:
+        notes.append("The sizes leave out the drafter's own layers.")
+    return notes

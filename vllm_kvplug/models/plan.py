@@ -1,0 +1,111 @@
+"""A deployment on paper: its geometry, its sizes, and the command that starts it."""
+
+import json
+import math
+import shlex
+from dataclasses import dataclass
+from typing import Self
+
+from vllm_kvplug.models.catalog import geometry_file, resolve
+from vllm_kvplug.models.shape import Model
+from vllm_kvplug.models.sizing import (
+    Cache,
+    Deployment,
+    size_caches,
+    split_into_groups,
+    state_block_sizes,
+)
+from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry, GroupKind
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    model: Model
+    deployment: Deployment
+    caches: tuple[Cache, ...]
+    geometry: Geometry
+
+    @classmethod
+    def of(cls, name: str, deployment: Deployment, chunk_tokens: int | None = None) -> Self:
+        """For the model that a user named. Raises what the connector would raise at start-up."""
+        model = resolve(name)
+        if chunk_tokens is None and geometry_file(name):
+            chunk_tokens = model.chunk_tokens  # A user's size is taken or refused, never rounded.
+        caches = size_caches(model, deployment)
+        groups = (cache.group for cache, _ in split_into_groups(caches))
+        geometry = Geometry.of(groups, chunk_tokens, model.chunk_tokens or DEFAULT_CHUNK_TOKENS)
+        return cls(model, deployment, tuple(caches), geometry)
+
+    @property
+    def tokens_per_block(self) -> int:
+        """The attention span, DCP included."""
+        return self.caches[0].group.tokens_per_block
+
+    @property
+    def match_unit_tokens(self) -> int | None:
+        """A hybrid's `--prefix-match-unit`: the grid on which vLLM offers states.
+
+        It has every chunk boundary on it, and divides each block size that vLLM may choose.
+        """
+        blocks = state_block_sizes(self.model, self.deployment)
+        return math.gcd(self.geometry.chunk_tokens, *blocks) if blocks else None
+
+    @property
+    def branches_inside_blocks(self) -> bool:
+        """Whether vLLM can keep a branch's state off the block grid. It needs a drafter for it."""
+        blocks = state_block_sizes(self.model, self.deployment)
+        finer = any(block != self.match_unit_tokens for block in blocks)
+        return finer and self.deployment.speculative_tokens > 0
+
+    def rank_bytes(self, kind: GroupKind) -> int:
+        """On the rank that has the most: of a chunk, a full window or a state, by `kind`."""
+        for cache in self.caches:
+            if cache.group.kind is kind:
+                tokens = range(cache.group.window_tokens or self.geometry.chunk_tokens)
+                return max(cache.rank_bytes(tokens, stage) for stage in range(self.deployment.pp))
+        return 0
+
+    def conversation_bytes(self, tokens: int) -> int:
+        """What all ranks store in order to continue after `tokens`: chunks and one resume point."""
+        return sum(
+            cache.stored_bytes(
+                range(tokens)
+                if cache.group.kind is GroupKind.FULL
+                else self.geometry.point_span(cache.group, tokens)
+            )
+            for cache in self.caches
+        )
+
+    def vllm_command(self, settings: dict[str, object]) -> list[str]:
+        """The command in lines, quoted for a shell. `settings` are the connector's."""
+        deployment, dtype = self.deployment, self.deployment.kv_cache_dtype
+        flags: dict[str, object] = {
+            "tensor-parallel-size": deployment.tp > 1 and deployment.tp,
+            "decode-context-parallel-size": deployment.dcp > 1 and deployment.dcp,
+            "pipeline-parallel-size": deployment.pp > 1 and deployment.pp,
+            "kv-cache-dtype": dtype != "auto" and dtype,
+            "block-size": deployment.block_size or self.model.block_size,
+        }
+        if tokens := deployment.speculative_tokens:
+            flags["speculative-config"] = _json({"method": "mtp", "num_speculative_tokens": tokens})
+        if unit := self.match_unit_tokens:
+            flags["enable-prefix-caching"] = True
+            flags["prefix-match-unit"] = unit
+            flags["enable-mamba-shared-prefix-checkpoint"] = self.branches_inside_blocks
+        connector: dict[str, object] = {"kv_connector": "KVPlugConnector", "kv_role": "kv_both"}
+        if settings:
+            connector["kv_connector_extra_config"] = settings
+        flags["kv-transfer-config"] = _json(connector)
+        served = self.model.repositories[0] if self.model.repositories else "MODEL"
+        return [
+            f"vllm serve {shlex.quote(served)}",
+            *(
+                f"--{name}" if value is True else f"--{name} {shlex.quote(str(value))}"
+                for name, value in flags.items()
+                if value
+            ),
+        ]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))

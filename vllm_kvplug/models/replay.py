@@ -1,0 +1,151 @@
+"""Runs requests through the real lookup, resume-point and pool code, with no byte moved."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from vllm_kvplug.errors import ConfigError, PoolError
+from vllm_kvplug.models.contenders import Contender, Eviction, States
+from vllm_kvplug.models.plan import Plan
+from vllm_kvplug.models.sizing import split_into_groups
+from vllm_kvplug.models.trace import Request, Run
+from vllm_kvplug.prefix import lookup
+from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.keys import Chain, derive_key
+from vllm_kvplug.prefix.points import boundary_position, branch_position, is_worth_a_point
+from vllm_kvplug.prefix.queries import Message
+from vllm_kvplug.prefix.shards import Schema, Shard
+from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
+from vllm_kvplug.shm.eviction import LeastRecentlyUsed
+from vllm_kvplug.shm.pool import Pool
+from vllm_kvplug.shm.protocol import Commit, Granted, Refused, Reserve
+from vllm_kvplug.shm.stats import CHUNK_HIT
+
+MAX_POOL_BYTES = 1 << 46
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    pool_bytes: int
+    token_hit_rate: float
+    """Of all input tokens."""
+    bytes_written: int
+    requests: int
+    input_tokens: int
+    hit_tokens: dict[str, int]
+    """By the kind of resume point that the hit ended at, or `chunk`."""
+
+
+def replay(
+    requests: Iterable[Request],
+    plan: Plan,
+    pool_bytes: int,
+    contender: Contender,
+) -> Outcome:
+    """Serve `requests` one after another, from an empty pool that has all ranks' shards."""
+    pool = Pool(pool_bytes, LeastRecentlyUsed() if contender.eviction is Eviction.LRU else None)
+    engine = _Engine(pool, plan, contender.states)
+    hit_tokens = dict.fromkeys((*PointKind, CHUNK_HIT), 0)
+    count = input_tokens = 0
+    for request in requests:
+        count += 1
+        input_tokens += sum(length for _, length in request.prompt)
+        try:
+            hit = engine.serve(request)
+        except PoolError as error:
+            raise ConfigError(f"the pool refuses request {count:,} of the trace: {error}") from None
+        hit_tokens[hit.point.kind if hit.point else CHUNK_HIT] += hit.position
+    rate = sum(hit_tokens.values()) / max(input_tokens, 1)
+    written = pool.stats().counters.stored_bytes
+    return Outcome(pool_bytes, rate, written, count, input_tokens, hit_tokens)
+
+
+class _Engine:
+    """Asks of the pool what the connector would, for an engine with no cache of its own."""
+
+    def __init__(self, pool: Pool, plan: Plan, states: States) -> None:
+        sparse = states is States.RESUME_POINTS
+        self._schema = _schema(plan) if sparse else _schema_without_points(plan, states)
+        self._geometry = self._schema.geometry
+        self._boundary_step_tokens, self._branch_step_tokens = _point_grids(plan, self._geometry)
+        self._keeps_ends = not plan.deployment.speculative_tokens
+        self._session = pool.connect(self._schema.scope("replay"))
+        self._parts = list(range(len(self._schema.shards)))
+        self._root = derive_key("replay")
+
+    def serve(self, request: Request) -> lookup.Hit:
+        geometry = self._geometry
+        tokens = _tokens(request.prompt)
+        if not tokens:
+            return lookup.Hit()
+        chain = Chain(self._root, tokens, geometry.chunk_tokens)
+        limit = len(tokens) - 1
+        hit = lookup.run(lookup.look_up(chain, self._schema, 0, limit), self._ask)
+
+        if geometry.needs_point:
+            limit = min(limit, len(tokens) - request.blurred_tokens)
+        points = {
+            branch_position(
+                geometry, hit, hit.position, self._branch_step_tokens
+            ): PointKind.BRANCH,
+            boundary_position(geometry, limit, self._boundary_step_tokens): PointKind.BOUNDARY,
+        }
+        computed = {at: kind for at, kind in points.items() if hit.position < at < len(tokens)}
+        self._store(chain, len(tokens), hit.resident_chunks, computed)
+
+        if request.reply and self._keeps_ends:
+            prompt_chunks = len(tokens) // geometry.chunk_tokens
+            tokens += _tokens(request.reply)
+            end = len(tokens) - 1  # The last token is sampled, never computed.
+            ends = {end: PointKind.END} if is_worth_a_point(geometry, end) else {}
+            self._store(chain, end, prompt_chunks, ends)
+        return hit
+
+    def _store(self, chain: Chain, position: int, skip: int, points: dict[int, PointKind]) -> None:
+        sized = [self._schema.point(chain.point_key(at), at, kind) for at, kind in points.items()]
+        granted = self._ask(Reserve(chain.keys(position), skip, sized, self._parts))
+        assert isinstance(granted, Granted)
+        self._ask(Commit(granted.ticket))
+
+    def _ask(self, request: Message) -> Message:
+        reply = self._session.handle(request)
+        if isinstance(reply, Refused):
+            raise PoolError(reply.reason)
+        return reply
+
+
+def _tokens(runs: Iterable[Run]) -> "array[int]":
+    return array("I", b"".join(token.to_bytes(4, "little") * length for token, length in runs))
+
+
+def _point_grids(plan: Plan, geometry: Geometry) -> tuple[int, int]:
+    """Where vLLM, started with the plan's command, offers a `boundary` point, and a `branch`."""
+    if not geometry.needs_point:
+        return geometry.position_step_tokens, geometry.position_step_tokens
+    if (unit := plan.match_unit_tokens) is None:
+        return geometry.chunk_tokens, geometry.chunk_tokens
+    return unit, unit if plan.branches_inside_blocks else geometry.groups[-1].tokens_per_block
+
+
+def _schema(plan: Plan) -> Schema:
+    """One shard a group, with all ranks' bytes: their objects come and go together anyway."""
+    shards = []
+    for index, (cache, layers) in enumerate(split_into_groups(plan.caches)):
+        group = replace(cache.group, dcp=1)
+        row = range(group.tokens_per_block if group.opaque else 1)
+        row_bytes = cache.stored_bytes(row) // cache.layers * layers
+        shards.append(Shard(f"group {index}", index, group, row_bytes))
+    geometry = Geometry(tuple(shard.group for shard in shards), plan.geometry.chunk_tokens)
+    return Schema(geometry, tuple(shards))
+
+
+def _schema_without_points(plan: Plan, states: States) -> Schema:
+    """Each chunk has all layers' rows for its tokens, and the page that vLLM pads a state to."""
+    tokens = plan.tokens_per_block if states is States.WHOLE_BLOCKS else plan.geometry.chunk_tokens
+    first, chunk_bytes = plan.caches[0], 0
+    for cache in plan.caches:
+        if cache.group.kind is GroupKind.STATE and cache is not first:
+            cache = replace(cache, layer_bytes=first.layer_bytes * cache.group.tokens_per_block)
+        chunk_bytes += cache.stored_bytes(range(tokens))
+    group = Group(GroupKind.FULL, tokens, opaque=True)
+    return Schema(Geometry((group,), tokens), (Shard("all", 0, group, chunk_bytes),))
