@@ -14,6 +14,11 @@ from vllm_kvplug.shm.client import PoolClient
 from vllm_kvplug.shm.control import read_stats, stop_pool
 
 KVPLUG = (sys.executable, "-m", "vllm_kvplug")
+NEWER_KVPLUG = (
+    sys.executable,
+    "-c",
+    "import vllm_kvplug.shm.protocol as p; p.PROTOCOL_VERSION += 1; import vllm_kvplug.__main__",
+)
 
 
 def wait_until(condition, timeout_s=60.0):
