@@ -1,5 +1,6 @@
 """Tiny seeded models of each family. No trained hybrid is small enough for a test."""
 
+import time
 from pathlib import Path
 
 VOCABULARY = 2048
@@ -54,6 +55,27 @@ FAMILIES = {
             "sliding_window": 512,
             "layer_types": ["sliding_attention", "full_attention"] * 2,
             "tie_word_embeddings": False,
+        },
+    ),
+    # Cheap enough for dozens of requests in one test.
+    "light-gdn": (
+        "Qwen3NextConfig",
+        {
+            "hidden_size": 64,
+            "intermediate_size": 64,
+            "layer_types": ["linear_attention", "full_attention"] * 2,
+            "num_attention_heads": 2,
+            "head_dim": 64,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "mlp_only_layers": [0, 1, 2],
+            "num_experts": 2,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 64,
+            "shared_expert_intermediate_size": 64,
+            "initializer_range": 0.16,
         },
     ),
     # Small enough for SGLang's kernels to run in Triton's interpreter.
@@ -113,4 +135,10 @@ def build_tiny_model(family, folder, seed=0):
         if name.endswith("A_log"):
             parameter.data.fill_(-5)  # A state that decays slowly, so that a wrong one shows.
     model.to(torch.bfloat16).save_pretrained(folder)
+    wait_out_the_second()
     return Path(folder)
+
+
+def wait_out_the_second():
+    """Weights must be older than their engine, whose start is known only to the second."""
+    time.sleep(1.1)

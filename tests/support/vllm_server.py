@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from tests.support.servers import ServerProcess, free_port
 RIGHT_GAP = 0.2
 """bf16 noise moves a log-probability by under 0.1, and wrong KV by 0.5 or more."""
 
+CONNECTOR = {"kv_connector": "KVPlugConnector", "kv_role": "kv_both"}
 ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -23,6 +26,7 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_WAIT_POLICY": "PASSIVE",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_SERVER_DEV_MODE": "1",
     "TORCHDYNAMO_DISABLE": "1",
     "PYTHONDONTWRITEBYTECODE": "",
@@ -34,6 +38,13 @@ def tokens(count, seed):
     return [generator.randrange(10, 2048) for _ in range(count)]
 
 
+def block_flags(block_tokens=None):
+    """For a bf16 hybrid. AMX packs blocks of 32n tokens in tiles, which kvplug cannot split."""
+    if block_tokens is None and "amx_tile" in Path("/proc/cpuinfo").read_text():
+        block_tokens = 656
+    return ["--block-size", block_tokens] if block_tokens else []
+
+
 def connector_flags(pool, **settings):
     ours = {
         "socket": str(pool.socket),
@@ -41,11 +52,7 @@ def connector_flags(pool, **settings):
         "lookup_timeout": 30,
         "pool_timeout": 30,
     }
-    config = {
-        "kv_connector": "KVPlugConnector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": ours | settings,
-    }
+    config = CONNECTOR | {"kv_connector_extra_config": ours | settings}
     return ["--kv-transfer-config", json.dumps(config)]
 
 
@@ -114,9 +121,18 @@ class VllmServer(ServerProcess):
         assert answer.reused == 0
         return answer
 
+    def complete_all(self, prompts, max_tokens=4):
+        with ThreadPoolExecutor(len(prompts)) as threads:
+            return list(threads.map(lambda prompt: self.complete(prompt, max_tokens), prompts))
+
     def forget(self):
         """Empty vLLM's own cache. It can do that only once every store has ended."""
         wait_until(lambda: self.http.post("/reset_prefix_cache").json()["success"])
+
+    @property
+    def block_tokens(self):
+        """As the connector logged it."""
+        return int(re.search(r"is full attention, in blocks of (\d+)", self.log)[1])
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
