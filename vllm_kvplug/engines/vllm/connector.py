@@ -1,6 +1,7 @@
 """vLLM's connector interface, mapped onto our scheduler side and worker side."""
 
 import logging
+import multiprocessing
 from typing import Any
 
 import torch
@@ -119,7 +120,8 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def _in_process_worker(self) -> WorkerSide | None:
         """An `LLM` in the caller's process stops stepping when its last request ends."""
         alone = self._vllm_config.parallel_config.world_size == 1
-        if envs.VLLM_ENABLE_V1_MULTIPROCESSING or not alone:
+        served = multiprocessing.current_process().name.startswith("EngineCore")
+        if envs.VLLM_ENABLE_V1_MULTIPROCESSING or served or not alone:
             return None
         peer = kv_transfer.get_kv_transfer_group() if kv_transfer.has_kv_transfer_group() else None
         return peer._worker if isinstance(peer, KVPlugConnector) else None
