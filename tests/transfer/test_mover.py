@@ -1,0 +1,80 @@
+"""One rank's stores and loads through a real pool, at Kimi-K3's geometry with tiny rows."""
+
+from contextlib import closing
+
+import pytest
+import torch
+
+from tests.support.copies import random_bytes
+from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.keys import Chain, derive_key
+from vllm_kvplug.prefix.shards import Schema, Shard
+from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
+from vllm_kvplug.projection.layout import PageLayout, Plane
+from vllm_kvplug.transfer.copier import Pages
+from vllm_kvplug.transfer.jobs import Load, Snapshot, Store
+from vllm_kvplug.transfer.mover import Mover
+from vllm_kvplug.transfer.plain import PlainCopier
+
+ATTENTION, STATE = Group(GroupKind.FULL, 12_288, dcp=8), Group(GroupKind.STATE, 1_536)
+SHARDS = [Shard("state", 1, STATE, 100), *(Shard(f"mla {r}", 0, ATTENTION, 4, r) for r in range(8))]
+SCHEMA = Schema.of(Geometry((ATTENTION, STATE), 1_536), SHARDS)
+CHAIN = Chain(derive_key(), range(50_000), 1_536)
+POSITION = 38_416
+POINT = SCHEMA.point(CHAIN.point_key(POSITION), POSITION, PointKind.END)
+TABLES = [[10, 11, 12, 13], [0] * 25 + [5]]
+
+
+def pages_of(shard):
+    rows = shard.group.rows_per_block
+    layout = PageLayout("rows", (Plane(0, 0, rows * shard.row_bytes, shard.row_bytes),), rows, 20)
+    return Pages(layout, (torch.from_numpy(random_bytes(20 * rows * shard.row_bytes)),))
+
+
+def store_from(tables):
+    return Store(CHAIN.keys(POSITION), 0, tables, [Snapshot(POINT, tables)])
+
+
+@pytest.fixture
+def held():
+    return [(shard, pages_of(shard)) for shard in SHARDS[:2]]
+
+
+@pytest.fixture
+def mover(pool, held):
+    scope, copier = SCHEMA.scope("k3", SHARDS[:2]), PlainCopier(torch.device("cpu"))
+    with closing(Mover(pool.settings, SCHEMA, scope, held, copier)) as mover:
+        yield mover
+
+
+def test_a_load_returns_the_rows_and_the_state_and_zeroes_the_rest_of_the_block(mover, held):
+    state, rows = (pages.buffers[0].view(20, -1) for _, pages in held)
+    expected_state, expected_rows = state.clone(), rows.clone()
+    expected_state[6], expected_rows[1:5] = state[5], rows[10:14]
+    expected_rows[4, 4 * (192 + 2) :] = 0
+
+    assert mover.store(store_from(TABLES)).result().ok
+    load = Load(CHAIN.keys(POSITION), POINT, range(POSITION), [[1, 2, 3, 4], [0] * 25 + [6]])
+    assert mover.load(load).result().ok
+    assert state.equal(expected_state)
+    assert rows.equal(expected_rows)
+
+
+def test_a_wrong_block_table_reserves_no_slot(mover, pool):
+    short, null, unknown = [10, 11, 12], [10, 0, 12, 13], [10, 11, 12, 20]
+    wrong = [[table, TABLES[1]] for table in (short, null, unknown)]
+    for tables in [*wrong, [TABLES[0], [0] * 26], TABLES[:1]]:
+        assert not mover.store(store_from(tables)).result().ok
+    assert "reserve" not in pool.stats().latencies
+    assert mover.store(store_from(TABLES)).result().ok
+    assert pool.stats().latencies["reserve"].count == 1
+
+
+@pytest.mark.parametrize(("stored", "tokens"), [(False, POSITION), (True, POSITION - 16)])
+def test_a_load_that_cannot_be_completed_fails_and_writes_nothing(mover, held, stored, tokens):
+    if stored:
+        mover.store(store_from(TABLES)).result()
+    before = [pages.buffers[0].clone() for _, pages in held]
+    load = Load(CHAIN.keys(POSITION), POINT, range(tokens), [[1, 2, 3, 4], [0] * 25 + [6]])
+    assert not mover.load(load).result().ok
+    assert all(old.equal(pages.buffers[0]) for old, (_, pages) in zip(before, held, strict=True))
