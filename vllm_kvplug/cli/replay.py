@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from vllm_kvplug.models.replay import Outcome
     from vllm_kvplug.models.trace import Request
 
-_BETWEEN_SIZES = re.compile(r"(?<!\d),|,(?!\d{3})")
+_BETWEEN_SIZES = re.compile(r"(?<!\d),|,(?!\d{3}\s*[a-zA-Z])")
 """Any comma but a thousands separator, as in 1,024GiB."""
 
 Results = dict[Contender, list["Outcome"]]

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from vllm_kvplug.models.shape import ATTENTION, BOTH, MAX_LAYERS, NO_CACHE, STATE, WINDOW, Model
+from vllm_kvplug.sizes import split_quantity
 
 Json = Mapping[str, Any]
 Fields = dict[str, Any]
@@ -53,9 +54,10 @@ def _number(config: Json, *names: str, default: int | None = None) -> int:
     """The value of the first of `names` that is set."""
     for name in names:
         if (value := config.get(name)) is not None:
-            if type(value) is not int or value < 1:
+            number, unit = split_quantity(value) or (0, "")
+            if unit or number < 1 or number % 1:
                 raise _UnknownError(f"{name} is {value!r:.40}, not a positive whole number")
-            return value
+            return int(number)
     if default is None:
         raise _UnknownError(f"its config has no {names[0]}")
     return default

@@ -1,9 +1,11 @@
 """Reads a trace in Mooncake's format: JSON Lines, with an id for each block of a prompt."""
 
 import codecs
+import gzip
 import io
 import itertools
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +18,9 @@ from vllm_kvplug.errors import ConfigError
 MOONCAKE_BLOCK_TOKENS = 512
 MAX_LINE_CHARACTERS = 16 << 20
 MAX_TOKENS = 1 << 24
+MAX_BLOCKS = 1 << 24
+"""In a whole trace, which is kept in memory. Each line counts as one more."""
+_GZIP_MAGIC = b"\x1f\x8b"
 
 Run = tuple[int, int]
 """A stand-in token, and how many times it is repeated."""
@@ -30,7 +35,7 @@ class Request(NamedTuple):
 
 class _Line(msgspec.Struct):
     input_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
-    hash_ids: list[int | str]
+    hash_ids: list[int | float | str]
     output_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)] | None = None
 
 
@@ -43,16 +48,18 @@ def read_trace(
     decoder = msgspec.json.Decoder(_Line, strict=False)
     new_token = itertools.count().__next__
     token_of: dict[str, int] = defaultdict(new_token)
-    requests = []
+    requests, blocks = [], 0
     for number, text in _lines(path):
         try:
             line = decoder.decode(text)
             _check_block_count(line, block_tokens)
+            if (blocks := blocks + len(line.hash_ids) + 1) > MAX_BLOCKS:
+                raise ValueError(f"the limit is {MAX_BLOCKS:,} lines and hash ids in all")
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             cause = str(error).replace("`$.", "`")
             raise ConfigError(f"{str(path)!r}, line {number}: {cause}") from None
         whole_blocks, rest_tokens = divmod(line.input_length, block_tokens)
-        tokens = [token_of[str(each)] for each in line.hash_ids]
+        tokens = [token_of[str(each).removesuffix(".0")] for each in line.hash_ids]
         prompt = [(token, block_tokens) for token in tokens[:whole_blocks]]
         if rest_tokens:
             prompt.append((tokens[-1] if len(tokens) > whole_blocks else new_token(), rest_tokens))
@@ -76,7 +83,8 @@ def _check_block_count(line: _Line, block_tokens: int) -> None:
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, numbered from 1."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
             utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             text = io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8-sig", errors="replace")
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
@@ -87,5 +95,6 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                     )
                 if line := line.strip().removeprefix("\ufeff"):
                     yield number, line
-    except OSError as error:
-        raise ConfigError(f"cannot read {str(path)!r}: {error.strerror}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(f"cannot read {str(path)!r}: {cause}") from None

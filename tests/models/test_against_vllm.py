@@ -1,0 +1,53 @@
+"""`kvplug plan` beside the installed vLLM, given the same alignment."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.tiny_models import tiny_config
+from tests.support.vllm_server import ENVIRONMENT
+
+ARCHITECTURES = {"gdn": "Qwen3NextForCausalLM", "mamba2": "GraniteMoeHybridForCausalLM"}
+# TP, --block-size and the KV dtype.
+DEPLOYMENTS = [(1, 128, "auto"), (1, 32, "auto"), (2, 32, "auto"), (4, 96, "auto"), (1, 32, "fp8")]
+
+
+@pytest.mark.slow
+def test_plan_gives_the_tiny_hybrids_the_sizes_that_vllm_does(kvplug, tmp_path, pytestconfig):
+    for family, architecture in ARCHITECTURES.items():
+        config = tiny_config(family)
+        config.update({"architectures": [architecture], "dtype": "bfloat16"})
+        config.save_pretrained(tmp_path / family)
+    ours, arguments = [], []
+    for family, (tp, block, dtype) in itertools.product(ARCHITECTURES, DEPLOYMENTS):
+        folder = tmp_path / family
+        plan = kvplug.json(
+            "plan", folder, f"--tp {tp} --block-size {block} --kv-cache-dtype {dtype}"
+        )
+        attention, *states = (group["layers"] for group in plan["groups"])
+        ours.append(
+            {
+                "tokens_per_block": plan["tokens_per_block"],
+                "layer_token_bytes": plan["chunk_bytes"] / plan["chunk_tokens"] / attention,
+                "layer_state_bytes": plan["state_bytes"] / sum(states),
+            }
+        )
+        arguments.append(
+            {
+                "model": str(folder),
+                "tensor_parallel_size": tp,
+                "block_size": block,
+                "kv_cache_dtype": dtype,
+            }
+        )
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "tests.support.vllm_sizes", json.dumps(arguments)],
+        cwd=pytestconfig.rootpath,
+        env=os.environ | ENVIRONMENT,
+    )
+    assert ours == json.loads(printed.splitlines()[-1])
+    assert ours[0]["tokens_per_block"] == 640

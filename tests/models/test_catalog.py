@@ -1,0 +1,176 @@
+"""Every way of naming a model."""
+
+import codecs
+import json
+import os
+import shlex
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.model_configs import CONFIGS
+from tests.support.pools import KVPLUG
+from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.models.catalog import MAX_JSON_BYTES, match_bundled
+from vllm_kvplug.models.derive import derive
+from vllm_kvplug.models.sizing import Deployment, size_caches
+
+K3_FLAGS = "--tp 8 --dcp 8 --kv-cache-dtype fp8"
+K3_SIZES = [12_288, 1536, 2_654_208, 56_171_520]
+LLAMA = CONFIGS["llama-3.1-8b"]
+OWN = 'layers = "A"\n[attention]\nkv_heads = 2\nhead_dim = 64\n'
+
+
+def sizes(plan):
+    return [plan[key] for key in ("tokens_per_block", "chunk_tokens", "chunk_bytes", "state_bytes")]
+
+
+def served(plan):
+    return shlex.split(plan["command"])[2]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_publishers_config_matches_its_bundled_one(name):
+    assert match_bundled(derive(CONFIGS[name])) == name
+
+
+def test_a_name_an_id_a_folder_a_config_and_a_geometry_file_give_one_plan(kvplug, save):
+    config = save("it's a tune/config.json", CONFIGS["kimi-k3"])
+    own = save("mine.TOML", kvplug.text("models kimi-k3"))
+    models = ("KIMI-K3", "moonshotai/kimi-k3", config.parent, config, own)
+    plans = [kvplug.json("plan", model, K3_FLAGS) for model in models]
+    assert [sizes(plan) for plan in plans] == [K3_SIZES] * 5
+    publisher, folder = "moonshotai/Kimi-K3", str(config.parent)
+    assert list(map(served, plans)) == [publisher, publisher, folder, folder, publisher]
+    assert f'"geometry":"{own}"' in plans[-1]["command"]
+
+
+@pytest.mark.slow
+def test_an_id_that_is_not_bundled_is_read_from_the_hub(tmp_path):
+    body = json.dumps(CONFIGS["kimi-k3"]).encode()
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200 if self.path == "/org/tune/resolve/main/config.json" else 404)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", '"b"')
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {
+            "PATH": os.environ["PATH"],
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        found, absent = (
+            subprocess.run(
+                [*KVPLUG, "plan", name, *K3_FLAGS.split(), "--json"],
+                env=env,
+                cwd=tmp_path,
+                capture_output=True,
+                text=True,
+            )
+            for name in ("org/tune", "org/absent")
+        )
+        hub.shutdown()
+    plan = json.loads(found.stdout)
+    assert (sizes(plan), served(plan)) == (K3_SIZES, "org/tune")
+    assert absent.returncode == 2
+    assert absent.stderr.startswith("kvplug: cannot get the config.json of org/absent")
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: codecs.BOM_UTF8 + text.encode(),
+        lambda text: text.replace("\n", "\r\n\r\n").encode("utf-16"),
+        lambda text: text.replace("= 96", '= "96"').replace(": 96", ": 96.0"),
+        lambda text: text.replace(": 96", ': "96"'),
+    ],
+)
+def test_files_are_read_as_people_save_them(kvplug, save, encode):
+    texts = {
+        "config.json": json.dumps(CONFIGS["kimi-k3"], indent=2),
+        "mine.toml": kvplug.text("models kimi-k3"),
+    }
+    for name, text in texts.items():
+        assert sizes(kvplug.json("plan", save(name, encode(text)), K3_FLAGS)) == K3_SIZES
+
+
+def test_a_quantized_checkpoint_decides_the_kv_dtype(kvplug, save):
+    quantized = {"quantization_config": {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}}
+    config = save("config.json", CONFIGS["nemotron-3-nano-30b"] | quantized)
+    assert kvplug.json("plan", config)["tokens_per_block"] == 4176
+
+
+def test_a_model_with_no_attention_has_only_states(kvplug, save):
+    state = kvplug.text("models falcon-h1-7b").split("[state]")[1]
+    path = save("mamba.toml", f'layers = "SS"\n[state]{state}')
+    state_bytes = 2 * 2 * (24 * 128 * 256 + 3 * (24 * 128 + 2 * 256))
+    assert sizes(kvplug.json("plan", path))[2:] == [0, state_bytes]
+    assert f"{state_bytes:,}" in kvplug.text("plan", path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("config.json", LLAMA | {"model_type": "novel"}, "unknown: nothing is known"),
+        ("config.json", LLAMA | {"num_hidden_layers": None}, "no num_hidden_layers"),
+        ("config.json", LLAMA | {"num_hidden_layers": 10**12}, "more than 1,024 layers"),
+        ("config.json", LLAMA | {"layer_types": ["chunked_attention"]}, "'chunked_attention'"),
+        ("config.json", LLAMA | {"num_key_value_heads": 2.5}, "num_key_value_heads is 2.5"),
+        ("config.json", "[]", "no JSON object"),
+        ("config.json", "", "not valid JSON"),
+        pytest.param("config.json", "[" * 100_000, "not valid JSON", id="deep"),
+        pytest.param("config.json", bytes(MAX_JSON_BYTES + 1), "limit of 16 MiB", id="huge"),
+        ("mine.txt", OWN, "ends in .toml"),
+        ("mine.toml", OWN.replace("kv_heads", "kv_head"), "did you mean kv_heads?"),
+        ("mine.toml", OWN.replace('"A"', '"AS"'), "needs the table [state]"),
+        ("mine.toml", OWN.replace('"A"', '"AX"'), "a letter for each layer"),
+        ("mine.toml", OWN.replace("64", "0"), "attention.head_dim"),
+        ("mine.toml", "chunk_tokens = 0\n" + OWN, "chunk_tokens=256 works"),
+    ],
+)
+def test_a_file_that_gives_no_geometry_says_why(kvplug, save, name, content, cause):
+    assert cause in kvplug.refusal("plan", save(name, content))
+
+
+def test_a_wrong_path_is_not_taken_for_an_id(kvplug, save, tmp_path):
+    save("folder/weights", "")
+    assert "cannot read" in kvplug.refusal("plan folder")
+    for name in ("folder/absent", "absent/config.json", "absent.toml"):
+        assert "is not a file" in kvplug.refusal("plan", name)
+
+
+JUNK = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text("AM*1 ", max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.just("kda_layers"), inner, max_size=2)
+    ),
+    max_leaves=3,
+)
+
+
+@pytest.mark.slow
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(sorted(CONFIGS)), st.data())
+def test_a_damaged_config_is_sized_or_refused(name, data):
+    config = CONFIGS[name].get("text_config", CONFIGS[name])
+    keys = [*config, "layer_types", "quantization_config", "text_config"]
+    model = derive(config | {data.draw(st.sampled_from(keys)): data.draw(JUNK)})
+    try:
+        caches = size_caches(model, Deployment())
+    except ConfigError:
+        return
+    assert all(cache.layers * cache.layer_bytes * cache.group.tokens_per_block for cache in caches)

@@ -1,0 +1,42 @@
+"""What vLLM's own config code makes of a model's cache, with no model loaded.
+
+Run it as a module, with a JSON list of engine arguments. It prints a JSON list of sizes.
+"""
+
+import json
+import sys
+
+from vllm import EngineArgs, ModelRegistry
+from vllm.model_executor.models.granitemoehybrid import GraniteMoeHybridForCausalLM
+from vllm.model_executor.models.qwen3_next import Qwen3NextForCausalLM
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.kv_cache_interface import MambaSpec
+
+MODELS = {cls.__name__: cls for cls in (GraniteMoeHybridForCausalLM, Qwen3NextForCausalLM)}
+
+
+def sizes(arguments):
+    config = EngineArgs(
+        skip_tokenizer_init=True, enforce_eager=True, **arguments
+    ).create_engine_config()
+    current_platform._align_hybrid_block_size(config, CPUAttentionBackend)
+    model = MODELS[config.model_config.architecture]
+    state = MambaSpec(
+        shapes=model.get_mamba_state_shape_from_config(config),
+        dtypes=model.get_mamba_state_dtype_from_config(config),
+        block_size=-1,
+    )
+    cache = config.cache_config
+    page_bytes = cache.mamba_page_size_padded or state.page_size_bytes
+    return {
+        "tokens_per_block": cache.block_size,
+        "layer_token_bytes": page_bytes / cache.block_size,
+        "layer_state_bytes": state.page_size_bytes,
+    }
+
+
+if __name__ == "__main__":
+    for name, cls in MODELS.items():
+        ModelRegistry.register_model(name, cls)  # Or vLLM inspects each in a process of its own.
+    print(json.dumps([sizes(arguments) for arguments in json.loads(sys.argv[1])]))
