@@ -87,7 +87,7 @@ class PoolClient:
 
     def send(self, request: Message) -> Pending:
         """Never blocks and never raises: a fault is in the result."""
-        wait_s: float = getattr(request, "wait_s", 0.0)
+        wait_s: float = max(0.0, getattr(request, "wait_s", 0.0))
         try:
             channel = self._usable_channel(ends_ticket=isinstance(request, Commit | Release))
         except KVPlugError as error:
