@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.spread import Spread
 from vllm_kvplug.shm.memory import PAGE_BYTES, create_memory
 from vllm_kvplug.transfer.bench.cases import CASES, Case, Workload
 from vllm_kvplug.transfer.bench.timing import MIN_BYTES, alternate, speedups, verify
@@ -24,19 +25,6 @@ PAGES = {
     "Llama-3.1-8B, CPU backend's layout": (torch.bfloat16, (8, 128, 256), "HND"),
 }
 """The dtype, shape and axis order of a page, as LMCache is told them."""
-
-
-class Spread(NamedTuple):
-    median: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, values: list[float]) -> "Spread":
-        return cls(statistics.median(values), min(values), max(values))
-
-    def __str__(self) -> str:
-        return f"{self.median:.1f} ({self.low:.1f} to {self.high:.1f})"
 
 
 class Row(NamedTuple):
@@ -129,7 +117,7 @@ def _lmcache_copies(case: Case, workload: Workload):
 if __name__ == "__main__":
     figures = measure()
     print("Medians, with the lowest and highest round.")
-    line = "{:<36}{:<7}{!s:<22}{!s:<20}{!s}".format
+    line = "{:<36}{:<7}{!s:<26}{!s:<22}{!s}".format
     print(line("case", "", "kvplug GB/s", "LMCache GB/s", "speed-up"))
     for row in figures.rows:
         print(line(*row))
