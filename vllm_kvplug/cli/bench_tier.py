@@ -32,6 +32,9 @@ def bench_tier(
     Both go through a private pool, checksums included. The records are removed afterwards,
     but a full tier evicts others to make room for them.
 
+    With tcp:// or rdma:// both pools run here, beside plain sockets: give an address of this
+    host to listen on, such as tcp://127.0.0.1:0.
+
     Example: kvplug bench tier lmcache+fs:///mnt/nvme/kv --record-size 20MiB
     """
     from vllm_kvplug.shm.headroom import available_bytes
@@ -42,8 +45,13 @@ def bench_tier(
     record_bytes, parts = parse_size(record_size), urlsplit(url)
     if not 0 < record_bytes <= _MAX_RECORD_BYTES:
         raise ConfigError(f"--record-size is from 1 byte to {format_size(_MAX_RECORD_BYTES)}")
-    if (needed_bytes := pool_bytes(record_bytes, records)) > available_bytes() // 2:
+    is_peer = parts.scheme in ("tcp", "rdma")
+    needed_bytes = pool_bytes(record_bytes, records) * (2 if is_peer else 1)
+    if needed_bytes > available_bytes() // 2:
         raise ConfigError(f"this needs {format_size(needed_bytes)} of memory: use fewer --records")
+    if is_peer:
+        _bench_peer(url, record_bytes, records, as_json)
+        return
     folder = unquote(parts.path) if parts.scheme == "lmcache+fs" else tempfile.gettempdir()
     speeds = measure(url, Path(folder), record_bytes, records, _ROUNDS)
     if as_json:
@@ -51,6 +59,24 @@ def bench_tier(
     else:
         print(f"{speeds.tier}: {records:,} records of {format_size(record_bytes)}")
         Console().print(_table(speeds))
+
+
+def _bench_peer(url: str, record_bytes: int, records: int, as_json: bool) -> None:
+    from vllm_kvplug.shm.tiering.bench_peer import measure
+
+    speeds = measure(url, record_bytes, records, _ROUNDS)
+    if as_json:
+        print(json.dumps(speeds._asdict(), indent=2))
+        return
+    table = Table("", "tier", "beside", "ratio", box=None, pad_edge=False)
+    plain = f"{speeds.socket_gb_per_s:.2f} GB/s on plain sockets"
+    for step, ours, ratio in (
+        ("first get", speeds.first_get_gb_per_s, speeds.first_get_vs_socket),
+        ("later gets", speeds.get_gb_per_s, speeds.get_vs_socket),
+    ):
+        table.add_row(step, f"{ours:.2f} GB/s", plain, f"{ratio:.2f}")
+    print(f"{speeds.tier}: {records:,} records of {format_size(record_bytes)}")
+    Console().print(table)
 
 
 def _table(speeds: "Speeds") -> Table:
