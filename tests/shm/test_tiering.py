@@ -1,7 +1,9 @@
 """How a pool searches, reads and writes its tiers. Real stores are in tests/storage."""
 
+import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from xxhash import xxh3_64_digest
@@ -11,7 +13,8 @@ from tests.support.dict_tier import DictTier, TieredPool
 from tests.support.pools import wait_until
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.queries import Fetch, Match
-from vllm_kvplug.shm.tiering import loader, writer
+from vllm_kvplug.shm.protocol import Commit, Reserve
+from vllm_kvplug.shm.tiering import link, loader, writer
 from vllm_kvplug.storage.tier import RecordId
 
 TOKENS = prompt("conversation", 3000)
@@ -161,11 +164,11 @@ def test_a_frozen_tier_is_passed_over_until_it_thaws(pool_on, filled):
     pool = pool_on(frozen := filled(name="frozen"), filled(name="well"))
     frozen.open["exists"].clear()
     assert pool.talker(wait_s=0.01).resume(prompt("cold", 1000)) == 0
-    wait_until(lambda: not pool.figures("frozen")["up"])
+    wait_until(lambda: not pool.figures()["up"])
     assert pool.talker().resume(TOKENS) == 2777
     assert not frozen.counts("get")
     frozen.open["exists"].set()
-    wait_until(lambda: pool.figures("frozen")["up"])
+    wait_until(lambda: pool.figures()["up"])
 
 
 def test_a_failing_tier_is_logged_once_and_gets_its_writes_later(pool_on, caplog):
@@ -178,6 +181,85 @@ def test_a_failing_tier_is_logged_once_and_gets_its_writes_later(pool_on, caplog
     pool.drain()
     assert len(caplog.records) == 1
     assert pool_on(DictTier(stored=tier.stored)).talker().resume(TOKENS) == 2777
+
+
+def test_writes_that_a_fault_cut_off_are_made_after_it(pool_on):
+    pool = pool_on(tier := DictTier())
+    tier.open["put"].clear()
+    pool.talker().store(TOKENS, POINTS)
+    wait_until(lambda: tier.counts("put"))
+    tier.failing = True
+    tier.open["put"].set()
+    wait_until(lambda: pool.figures()["errors"])
+    tier.failing = False
+    pool.drain()
+    assert pool_on(DictTier(stored=tier.stored)).talker().resume(TOKENS) == 2777
+
+
+def test_writes_that_always_fault_are_given_up(pool_on):
+    pool = pool_on(tier := DictTier())
+    tier.put = lambda *_: 1 / 0
+    pool.talker().store(TOKENS, POINTS)
+    pool.drain()
+    assert (pool.figures()["errors"], pool.figures()["dropped_writes"]) == (2, 12)
+
+
+def test_rests_double_up_to_a_limit(monkeypatch):
+    rests, backoff = [], link.Backoff("tier")
+    monkeypatch.setattr(link.asyncio, "sleep", AsyncMock(side_effect=rests.append))
+    for _ in range(8):
+        backoff.note("a fault")
+        asyncio.run(backoff.rest())
+    assert rests == [0.25, 0.5, 1, 2, 4, 8, 10, 10]
+
+
+def test_slots_that_a_writer_left_half_filled_never_reach_a_tier(pool_on):
+    pool = pool_on(tier := DictTier())
+    dying, other = pool.talker(), pool.talker()
+    keys = dying.chain(TOKENS).keys(3000)
+    first_rank, second_rank = (dying.call(Reserve(keys, 0, [], parts)) for parts in ([0], [2]))
+    dying.call(Commit(first_rank.ticket))
+    assert len(second_rank.chunks) == 9
+    dying.close()
+    other.store(tokens := prompt("other", 1000))
+    pool.drain()
+    assert {id.key for id in tier.stored} == set(other.chain(tokens).keys(1000)[1:])
+
+
+def test_no_room_in_the_pool_removes_nothing_from_a_tier(pool_on, filled):
+    pool = pool_on(tier := filled(), size_bytes=1 << 20)
+    before, hoarder = dict(tier.stored), pool.talker()
+    hoarder.call(Reserve(hoarder.chain(prompt("hoard", 20_000)).keys(20_000), 0, [], [0, 2]))
+    assert pool.talker().resume(TOKENS) == 0
+    assert tier.stored == before
+    hoarder.close()
+    assert pool.talker().resume(TOKENS) == 2777
+
+
+def test_no_memory_for_a_read_removes_nothing_from_a_tier(pool_on, filled, monkeypatch):
+    pool = pool_on(tier := filled())
+    before = dict(tier.stored)
+    with monkeypatch.context() as patch:
+        patch.setattr(tier, "get", Mock(side_effect=MemoryError))
+        assert pool.talker().resume(TOKENS) == 0
+    wait_until(lambda: pool.figures()["up"])
+    assert tier.stored == before
+    assert pool.talker().resume(TOKENS) == 2777
+
+
+def test_writes_wait_while_a_load_runs(pool_on, filled, monkeypatch):
+    monkeypatch.setattr(link, "_WRITES_YIELD_S", 600)
+    pool = pool_on(tier := filled())
+    tier.open["get"].clear()
+    talker = pool.talker()
+    talker.call(Fetch(talker.chain(TOKENS).keys(3000), None, 0.01))
+    wait_until(lambda: tier.counts("get"))
+    talker.store(prompt("new", 1000))
+    assert talker.resume(prompt("cold", 1000)) == 0
+    assert (pool.figures()["writes"], pool.figures()["pending_writes"]) == (0, 3)
+    tier.open["get"].set()
+    pool.drain()
+    assert len(tier.counts("put")) == 6
 
 
 def test_a_full_tier_still_serves_and_the_hole_is_mended(pool_on, filled, caplog):

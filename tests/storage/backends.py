@@ -93,7 +93,17 @@ def need_lmcache():
         pytest.skip("needs LMCache: run scripts/setup-lmcache.sh")
 
 
-class Disk(Backend):
+class Files(Backend):
+    def files(self):
+        return [path for path in self.folder.rglob("*") if path.is_file()]
+
+    def rewrite(self, edit):
+        """Pass each stored object through `edit`, behind the tier's back."""
+        for path in self.files():
+            path.write_bytes(edit(path.read_bytes()))
+
+
+class Disk(Files):
     """To kill it is to put a plain file in its place."""
 
     def __init__(self, folder):
@@ -109,11 +119,8 @@ class Disk(Backend):
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.touch()
 
-    def files(self):
-        return [path for path in self.folder.rglob("*") if path.is_file()]
 
-
-class Table(Backend):
+class Table(Files):
     """An adapter that has no URL of ours: LMCache's file adapter in Python."""
 
     def __init__(self, folder):
@@ -139,6 +146,16 @@ class Redis(Server):
         options = f"--bind 127.0.0.1 --port {self.port} --requirepass {self.password} --save"
         return ["redis-server", *options.split(), "", "--dir", self.folder]
 
+    def client(self):
+        import redis
+
+        return redis.Redis("127.0.0.1", self.port, password=self.password)
+
+    def rewrite(self, edit):
+        client = self.client()
+        for name in client.scan_iter():
+            client.set(name, edit(client.get(name)))
+
 
 class S3(Server):
     password = "dummy-s3-secret"
@@ -150,7 +167,8 @@ class S3(Server):
             pytest.skip("needs an S3 server: micromamba create -p .venv-s3 minio-server")
         super().__init__(folder)
         (folder / "s3/bucket").mkdir(parents=True)
-        self.spec = f"lmcache+s3://bucket/some/prefix?endpoint=http://127.0.0.1:{self.port}"
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.spec = f"lmcache+s3://bucket/some/prefix?endpoint={self.endpoint}"
 
     def env(self):
         return {
@@ -158,6 +176,8 @@ class S3(Server):
             "AWS_SECRET_ACCESS_KEY": self.password,
             "AWS_SESSION_TOKEN": "",
             "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         }
 
     def command(self):
@@ -170,6 +190,18 @@ class S3(Server):
     def start(self):
         super().start()
         eventually(self._is_ready)
+
+    def client(self, service="s3"):
+        import boto3
+
+        login = {"aws_access_key_id": "dummy", "aws_secret_access_key": self.password}
+        return boto3.Session().client(service, "us-east-1", endpoint_url=self.endpoint, **login)
+
+    def rewrite(self, edit):
+        client = self.client()
+        for listed in client.list_objects_v2(Bucket="bucket")["Contents"]:
+            place = {"Bucket": "bucket", "Key": listed["Key"]}
+            client.put_object(**place, Body=edit(client.get_object(**place)["Body"].read()))
 
     def _is_ready(self):
         with closing(HTTPConnection("127.0.0.1", self.port)) as connection:

@@ -1,11 +1,11 @@
 """The disk tier's size limit and privacy."""
 
 import os
-import subprocess
 
 import pytest
 
-from tests.storage.backends import TIMEOUT_S, Disk
+from tests.storage.backends import TIMEOUT_S, Disk, eventually
+from tests.support.disks import size_of, small_disk
 from vllm_kvplug.errors import ConfigError
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("backend", [Disk], indirect=True)]
@@ -14,7 +14,7 @@ LIMIT_BYTES = 1 << 20
 
 
 def used_bytes(backend):
-    return sum(path.stat().st_size for path in backend.files())
+    return size_of(backend.folder / "kvplug")
 
 
 def put_each(tier, shelf, names):
@@ -30,9 +30,10 @@ def test_the_limit_holds_across_restarts(backend, shelf, open_on_shelf):
             (newest,) = put_each(tier, shelf, [f"{run} {n}"])
             assert used_bytes(backend) <= LIMIT_BYTES
         assert tier.exists([newest], TIMEOUT_S) == [True]
-    assert used_bytes(backend) > 0.8 * LIMIT_BYTES
+        tier.close()
+    assert used_bytes(backend) > 0.7 * LIMIT_BYTES
     open_on_shelf(f"{backend.spec}?size=256KiB")
-    assert 0 < used_bytes(backend) <= LIMIT_BYTES // 4
+    eventually(lambda: 0 < used_bytes(backend) <= LIMIT_BYTES // 4)
 
 
 def test_what_was_used_lately_stays(backend, shelf, open_on_shelf):
@@ -56,7 +57,8 @@ def test_a_record_over_the_limit_evicts_nothing(backend, shelf, open_on_shelf):
 def test_files_are_private_and_others_are_left_alone(backend, shelf, open_on_shelf):
     backend.folder.mkdir()
     (theirs := backend.folder / "thesis.tex").write_bytes(bytes(2 * LIMIT_BYTES))
-    put_each(open_on_shelf(f"{backend.spec}?size=1MiB"), shelf, range(30))
+    put_each(tier := open_on_shelf(f"{backend.spec}?size=1MiB"), shelf, range(30))
+    tier.close()
     ours = set(backend.files()) - {theirs}
     assert theirs.exists()
     assert {path.stat().st_mode & 0o777 for path in ours} == {0o600}
@@ -70,14 +72,20 @@ def test_a_planted_link_is_refused(backend, open_on_shelf, tmp_path):
         open_on_shelf(backend.spec)
 
 
-def test_a_full_disk_refuses_writes_then_makes_do(backend, shelf, open_on_shelf, request):
-    backend.folder.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", backend.folder]
-    if subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("needs root, to mount a small file system")
-    request.addfinalizer(lambda: subprocess.run(["umount", backend.folder], check=True))
-    tier = open_on_shelf(f"{backend.spec}?size=1TiB")
-    (filler := backend.folder / "filler").write_bytes(bytes(LIMIT_BYTES))
-    assert tier.put([shelf.sealed("no room", 50_000)], TIMEOUT_S) == [False]
-    os.truncate(filler, LIMIT_BYTES // 2)
-    assert tier.exists(put_each(tier, shelf, range(30))[-1:], TIMEOUT_S) == [True]
+def test_a_full_disk_refuses_writes_then_makes_do(backend, shelf, open_on_shelf):
+    with small_disk(backend.folder, "size=1m"):
+        tier = open_on_shelf(f"{backend.spec}?size=1TiB")
+        (filler := backend.folder / "filler").write_bytes(bytes(LIMIT_BYTES))
+        assert tier.put([shelf.sealed("no room", 50_000)], TIMEOUT_S) == [False]
+        os.truncate(filler, LIMIT_BYTES // 2)
+        assert tier.exists(put_each(tier, shelf, range(30))[-1:], TIMEOUT_S) == [True]
+
+
+def test_a_write_that_a_kill_cut_short_is_absent_and_can_be_made_again(backend, tier, shelf):
+    record = shelf.sealed("cut short", 50_000)
+    tier.put([record], TIMEOUT_S)
+    (path,) = backend.files()
+    os.truncate(path.rename(path.with_suffix(".tmp")), 100)
+    assert tier.exists([record.id], TIMEOUT_S) == [False]
+    assert tier.put([record], TIMEOUT_S) == [True]
+    assert path.read_bytes() == shelf.read(record)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_digest
 
 from tests.support.records import Shelf, record_id
-from vllm_kvplug.storage.record import HEADER_BYTES, Verdict, check, seal
+from vllm_kvplug.storage.record import HEADER_BYTES, MAGIC, Verdict, check, seal
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -50,6 +50,22 @@ def test_no_edit_passes_even_with_the_header_checksum_mended(at, junk, mended):
     if mended:
         edited = edited[:8] + xxh3_64_digest(edited[16:HEADER_BYTES]) + edited[16:]
     assert (verdict_on(edited, record, pieces=3) is Verdict.SOUND) == (edited == data)
+
+
+@seeded
+@given(
+    st.sampled_from([0, 1, 2, 0xFFFFFFFF]),
+    st.binary(max_size=700),
+    st.booleans(),
+    st.integers(1, 9000),
+)
+def test_junk_is_never_sound_and_never_an_error(version, junk, framed, payload_bytes):
+    like = Shelf(1 << 20).place(record_id("a record"), payload_bytes)
+    if framed:
+        junk = version.to_bytes(4, "little") + junk.ljust(HEADER_BYTES, b"\0")
+        junk = MAGIC + xxh3_64_digest(junk[: HEADER_BYTES - 16]) + junk
+    expected = Verdict.NEWER if framed and version > 1 else Verdict.DAMAGED
+    assert verdict_on(junk, like, pieces=2) is expected
 
 
 def test_a_short_or_misplaced_record_is_damage(shelf):

@@ -1,36 +1,89 @@
 """What the first release stored, every later one must find and read.
 
-v1/ is a disk tier as that release wrote it. It is never regenerated.
+v1/ is a disk tier as that release wrote it. It is never regenerated. The names and offsets here
+are spelled out from docs/formats.md, and not taken from the code.
 """
 
 import shutil
 from pathlib import Path
 
 import pytest
+from blake3 import blake3
+from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from tests.storage.backends import Disk
-from tests.support.pools import PoolProcess
+from tests.storage.backends import S3, Disk, Redis
+from tests.support.dict_tier import DictTier, TieredPool
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.queries import Fetch, Fetched, Find, Found, Match, Matched
-from vllm_kvplug.shm.protocol import Pin
+from vllm_kvplug.shm.protocol import Commit, Pin, Reserve
+from vllm_kvplug.storage.record import record_name
+
+FIXTURE = Path(__file__).with_name("v1")
+STORED = {path.stem[-64:]: path.read_bytes() for path in FIXTURE.iterdir()}
 
 SCOPE = Scope("fixture", 32, (Part("attention", 12), Part("state", 0)), needs_point=True)
 CHAIN = Chain(derive_key("fixture", {"layers": 2}), range(100), SCOPE.chunk_tokens)
 POINT = Point(CHAIN.point_key(50), 50, PointKind.END, (0, 7))
+KEYS = CHAIN.keys(POINT.position)
+PAYLOADS = [b"a chunk's KV", b"a state"]
+
+
+def little(number, size=4):
+    return number.to_bytes(size, "little")
+
+
+def payloads_in(view, granted):
+    extents = [slot.extents[0] for slot in granted.chunks + granted.points]
+    return [view[extent.offset_bytes :][: extent.length_bytes] for extent in extents]
+
+
+def test_the_fixture_is_what_the_docs_describe():
+    def key(parent, role, tokens):
+        return blake3(parent + role + little(len(tokens)) + b"".join(map(little, tokens))).digest()
+
+    def record(key, label, payload):
+        fields = little(1) + little(len(label)) + little(len(payload), 8) + xxh3_128_digest(payload)
+        fields += key + label.ljust(400, b"\0") + bytes(32)
+        return b"KVPLUG\r\n" + xxh3_64_digest(fields) + fields + payload
+
+    chunk = key(blake3(b'["kvplug/1","fixture",{"layers":2}]').digest(), b"chunk", range(32))
+    point = key(chunk, b"point", range(32, 50))
+    markers = [chunk + b"@", chunk + b"@1", chunk + b"@12", point + b"@end", point + b"attention"]
+    described = dict.fromkeys(markers, b"KVPLUG\r\n") | {
+        chunk + b"attention": record(chunk, b"attention", PAYLOADS[0]),
+        point + b"state": record(point, b"state", PAYLOADS[1]),
+    }
+    assert {blake3(b"record" + id).hexdigest(): data for id, data in described.items()} == STORED
+
+
+def test_this_release_writes_the_same_bytes():
+    with TieredPool(tier := DictTier()) as pool:
+        talker = pool.talker(SCOPE)
+        granted = talker.call(Reserve(KEYS, 0, [POINT], [0, 1]))
+        for view, payload in zip(payloads_in(talker.view, granted), PAYLOADS, strict=True):
+            view[:] = payload
+        talker.call(Commit(granted.ticket))
+        pool.drain()
+    assert {record_name(id): data for id, data in tier.stored.items()} == STORED
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [Disk], indirect=True)
-def test_the_first_release_s_disk_is_found_and_read(backend):
-    shutil.copytree(Path(__file__).with_name("v1"), backend.folder / "kvplug")
-    keys = CHAIN.keys(POINT.position)
-    with PoolProcess("--storage", backend.spec) as pool:
-        client = pool.client(SCOPE)
-        assert client.call(Match(CHAIN.keys(100), 60)) == Matched(0, 1, [50])
-        assert client.call(Find([POINT.key], 60)) == Found([], [0], [PointKind.END])
-        assert client.call(Fetch(keys, POINT, 60)) == Fetched(1, True, backend.spec)
-        granted = client.call(Pin(keys, 0, POINT.key, [0, 1]))
-        extents = [slot.extents[0] for slot in granted.chunks + granted.points]
-        read = [bytes(client.memory.view[e.offset_bytes :][: e.length_bytes]) for e in extents]
-    assert read == [b"a chunk's KV", b"a state"]
+@pytest.mark.parametrize("backend", [Disk, Redis, S3], indirect=True)
+def test_the_first_release_s_records_are_found_and_read(backend):
+    match backend:
+        case Disk():
+            shutil.copytree(FIXTURE, backend.folder / "kvplug")
+        case Redis():
+            backend.client().mset({f"kvplug@00000000@0@{name}": d for name, d in STORED.items()})
+        case S3():
+            client = backend.client()
+            for name, data in STORED.items():
+                key = f"some/prefix/kvplug@00000000@0@{name}"
+                client.put_object(Bucket="bucket", Key=key, Body=data)
+    with TieredPool(backend.spec) as pool:
+        talker = pool.talker(SCOPE)
+        assert talker.call(Match(CHAIN.keys(100), 60)) == Matched(0, 1, [50])
+        assert talker.call(Find([POINT.key], 60)) == Found([], [0], [PointKind.END])
+        assert talker.call(Fetch(KEYS, POINT, 60)) == Fetched(1, True, pool.tiers[0].name)
+        assert payloads_in(talker.view, talker.call(Pin(KEYS, 0, POINT.key, [0, 1]))) == PAYLOADS

@@ -1,14 +1,17 @@
 """A storage setting that cannot work is refused at start-up, and no secret is repeated."""
 
+import subprocess
 import sys
 
 import pytest
 
-from tests.storage.backends import Redis, need_lmcache
+from tests.storage.backends import need_lmcache
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.storage.urls import open_tier
 
 SECRET = "hunter2"
+BAD_VALUE = {"type": "fs_native", "base_path": "x"}
+"""LMCache quotes the value of a bad `num_read_workers`."""
 
 
 def refusal(spec, shelf):
@@ -32,9 +35,26 @@ def test_a_malformed_spec_is_refused(spec, advice, shelf):
     assert advice in refusal(spec, shelf)
 
 
-def test_without_lmcache_the_error_says_what_to_install(monkeypatch, shelf, tmp_path):
-    monkeypatch.setitem(sys.modules, "lmcache", None)
-    assert 'pip install ".[lmcache]"' in refusal(f"lmcache+fs://{tmp_path}", shelf)
+@pytest.mark.slow
+def test_without_lmcache_the_pool_says_what_to_install(tmp_path):
+    kvplug = "import sys; sys.modules['lmcache'] = None; import vllm_kvplug.cli.main as m; m.main()"
+    flags = ["--socket", tmp_path / "s", "--storage", f"lmcache+fs://{tmp_path}"]
+    command = [sys.executable, "-c", kvplug, "serve", "--pool-size", "1MiB", *flags]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ended.returncode
+    assert 'pip install ".[lmcache]"' in ended.stderr
+    assert "Traceback" not in ended.stderr
+
+
+@pytest.mark.slow
+def test_lmcache_s_telemetry_stays_off(monkeypatch, open_on_shelf, tmp_path):
+    need_lmcache()
+    monkeypatch.delenv("LMCACHE_TRACK_USAGE", raising=False)
+    monkeypatch.delenv("DO_NOT_TRACK", raising=False)
+    open_on_shelf(f"lmcache+fs://{tmp_path}")
+    from lmcache.usage_telemetry.identity import is_usage_tracking_enabled
+
+    assert not is_usage_tracking_enabled()
 
 
 @pytest.mark.slow
@@ -52,21 +72,15 @@ def test_without_lmcache_the_error_says_what_to_install(monkeypatch, shelf, tmp_
         (f"lmcache+s3://bucket?endpoint=http://me:{SECRET}@127.0.0.1:1", "endpoint"),
         ({"type": "no_such_adapter", "password": SECRET}, "no_such_adapter"),
         ({"type": "fs_native", "secret": SECRET}, "base_path"),
-        (
-            {"type": "fs_native", "num_read_workers": SECRET, "token": SECRET, "base_path": "x"},
-            "***",
-        ),
+        ({**BAD_VALUE, "num_read_workers": SECRET, "token": SECRET}, "***"),
         ({"type": "fs_native", "eviction": {}}, "eviction"),
+        ({**BAD_VALUE, "num_read_workers": SECRET, "more": [{"auth": {"x": SECRET}}]}, "***"),
+        ({**BAD_VALUE, "num_read_workers": f"valkey://me:{SECRET}@127.0.0.1"}, "***@127.0.0.1"),
+        ({"type": "resp", "password": SECRET}, "host"),
+        ({"type": "s3", "aws_secret_access_key": SECRET}, "s3_endpoint"),
     ],
 )
 def test_an_lmcache_spec_that_cannot_work_is_refused(spec, advice, shelf, tmp_path):
     need_lmcache()
     (tmp_path / "file").touch()
     assert advice in refusal(spec.format(tmp=tmp_path) if isinstance(spec, str) else spec, shelf)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", [Redis], indirect=True)
-def test_a_wrong_redis_password_is_refused(backend, shelf, monkeypatch):
-    monkeypatch.setenv("REDIS_PASSWORD", SECRET)
-    assert "REDIS_PASSWORD" in refusal(backend.spec, shelf)

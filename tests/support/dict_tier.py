@@ -13,6 +13,7 @@ from vllm_kvplug.shm.memory import create_memory
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.tiering import Tiering
 from vllm_kvplug.storage.tier import Tier
+from vllm_kvplug.storage.urls import open_tier
 
 
 class DictTier(Tier):
@@ -62,17 +63,27 @@ class DictTier(Tier):
 
 
 class TieredPool:
-    """The pool's own index and tiering, on a loop in a thread, with no socket."""
+    """The pool's own index and tiering, on a loop in a thread, with no socket.
+
+    Each of `tiers` is a `DictTier`, or the setting for a real one.
+    """
 
     def __init__(self, *tiers, size_bytes=64 << 20):
-        self.tiers, self.memory, self.pool = tiers, create_memory(size_bytes), Pool(size_bytes)
-        for tier in tiers:
+        self.memory, self.pool = create_memory(size_bytes), Pool(size_bytes)
+        self.tiers = [t if isinstance(t, Tier) else open_tier(t, self.memory) for t in tiers]
+        for tier in self.tiers:
             tier.view = self.memory.view
-        self.tiering = Tiering(self.pool, self.memory, tiers)
+        self.tiering = Tiering(self.pool, self.memory, self.tiers)
         self._loop = asyncio.new_event_loop()
         self._closed = asyncio.Event()
         self._thread = threading.Thread(target=self._serve)
         self._thread.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
     def talker(self, scope=None, **options):
         session = self._on_loop(lambda: self.pool.connect(scope or scope_of()))
@@ -91,8 +102,9 @@ class TieredPool:
         stats.tiers = self._on_loop(self.tiering.stats)
         return stats
 
-    def figures(self, tier="dict"):
-        return self.stats().tiers[tier]
+    def figures(self, name=None):
+        """Of the first tier, unless another is named."""
+        return self.stats().tiers[name or self.tiers[0].name]
 
     def drain(self):
         wait_until(lambda: drained(self.stats()))

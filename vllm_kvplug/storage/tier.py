@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.keys import Key, derive_key
 
 
 class Memory(Protocol):
@@ -24,6 +24,10 @@ class RecordId(NamedTuple):
 
     key: Key
     label: str
+
+
+PROBE = RecordId(derive_key("probe"), "")
+"""Never stored. Asking for it shows whether a tier answers."""
 
 
 @dataclass(frozen=True, slots=True)

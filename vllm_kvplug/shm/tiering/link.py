@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from vllm_kvplug.errors import TierError
-from vllm_kvplug.prefix.keys import derive_key
 from vllm_kvplug.storage.record import Verdict, check, seal
-from vllm_kvplug.storage.tier import Record, RecordId, Tier
+from vllm_kvplug.storage.tier import PROBE, Record, RecordId, Tier
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,7 +23,6 @@ _STALLED_S = 1.0
 _SLOWEST_BYTES_PER_S = 4 << 20
 _FIRST_REST_S, _LONGEST_REST_S, _FORGET_S = 0.25, 10.0, 60.0
 _WRITES_YIELD_S = 0.5
-_PROBE = RecordId(derive_key("probe"), "")
 _tasks: set[asyncio.Task[Any]] = set()
 
 
@@ -200,7 +198,7 @@ class Link:
     async def _recover(self) -> None:
         while not self.up.is_set():
             await self._backoff.rest()
-            if not self._stalled() and await self._ask([_PROBE], probing=True):
+            if not self._stalled() and await self._ask([PROBE], probing=True):
                 self.up.set()
 
 

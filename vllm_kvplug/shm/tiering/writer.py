@@ -29,6 +29,7 @@ class Writer:
         """Set while there is nothing to write, or the tier will not take it."""
         self.at_rest.set()
         self._draining = False
+        self._retrying = False
         self._store = store
         self._marker_extent = marker_extent
         self._queue: OrderedDict[Entry, None] = OrderedDict()
@@ -93,7 +94,13 @@ class Writer:
         written = await self._link.write(
             records, [Record(id, (self._marker_extent,)) for id in ids]
         )
-        if not written:
+        # A fault may pass, so the batch gets one more try when the tier is back.
+        self._retrying = not (written or self._link.up.is_set() or self._retrying)
+        if self._retrying:
+            for entry in reversed(self._batch):
+                self._queue[entry] = None
+                self._queue.move_to_end(entry, last=False)
+        elif not written:
             self._link.stats.dropped_writes += len(self._batch)
             self._seen.clear()
         while self._batch:

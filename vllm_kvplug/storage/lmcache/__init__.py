@@ -1,7 +1,9 @@
 """Tiers on LMCache's storage adapters, which read and write the pool's slots in place."""
 
 import os
-from importlib.util import find_spec
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
 
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.storage.tier import Memory, Tier
@@ -9,25 +11,49 @@ from vllm_kvplug.storage.urls import TierSpec
 
 
 def open_tier(spec: TierSpec, memory: Memory) -> Tier:
-    if find_spec("lmcache") is None:
-        raise ConfigError(
-            'this storage needs LMCache: run `pip install ".[lmcache]"` in a clone of vllm-kvplug.'
-            " If it conflicts with the engine, give the pool an environment of its own and name"
-            " that environment's `kvplug` in the setting `pool_command`"
-        )
     os.environ["LMCACHE_TRACK_USAGE"] = "false"
     # It logs every failed call, and we report a failing tier once.
     os.environ.setdefault("LMCACHE_LOG_LEVEL", "CRITICAL")
-    from vllm_kvplug.storage.lmcache.disk import DiskTier
-    from vllm_kvplug.storage.lmcache.redis import RedisTier
-    from vllm_kvplug.storage.lmcache.s3 import S3Tier
-    from vllm_kvplug.storage.lmcache.tier import AdapterTier
+    try:
+        if isinstance(spec, str):
+            return _from_url(spec, memory)
+        return _from_table(spec, memory)
+    except ImportError as error:
+        raise ConfigError(
+            f'this storage needs LMCache ({error}): run `pip install ".[lmcache]"` in a clone of'
+            " vllm-kvplug. If it conflicts with the engine, give the pool an environment of its"
+            " own and name that environment's `kvplug` in the setting `pool_command`"
+        ) from None
 
-    if isinstance(spec, str):
-        scheme = spec.partition(":")[0].lower()
-        if scheme == "lmcache+fs":
-            return DiskTier(spec, memory)
-        return (RedisTier if scheme == "lmcache+redis" else S3Tier).from_url(spec, memory)
-    mended: dict[str, type[AdapterTier]] = {"resp": RedisTier, "s3": S3Tier}
-    kind = mended.get(spec["type"], AdapterTier)
-    return kind(f"lmcache:{spec['type']}", spec, memory)
+
+def _from_url(url: str, memory: Memory) -> Tier:
+    match urlsplit(url).scheme:
+        case "lmcache+fs":
+            from vllm_kvplug.storage.lmcache.disk import DiskTier
+
+            return DiskTier(url, memory)
+        case "lmcache+redis":
+            from vllm_kvplug.storage.lmcache.redis import RedisTier
+
+            return RedisTier.from_url(url, memory)
+        case _:
+            from vllm_kvplug.storage.lmcache.s3 import S3Tier
+
+            return S3Tier.from_url(url, memory)
+
+
+def _from_table(table: Mapping[str, Any], memory: Memory) -> Tier:
+    name = f"lmcache:{table['type']}"
+    match table["type"]:
+        case "resp":
+            from vllm_kvplug.storage.lmcache.redis import RedisTier
+
+            return RedisTier(name, table, memory)
+        case "s3":
+            from vllm_kvplug.storage.lmcache.s3 import S3Tier
+
+            return S3Tier(name, table, memory)
+        case _:
+            from vllm_kvplug.storage.lmcache.tier import AdapterTier
+
+            return AdapterTier(name, table, memory)

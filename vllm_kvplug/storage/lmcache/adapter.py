@@ -4,6 +4,7 @@ import mmap
 import os
 import select
 import threading
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +20,8 @@ from lmcache.v1.memory_management import BytesBufferMemoryObj
 from vllm_kvplug.storage.tier import Memory
 
 _CLOSE_S = 2.0
+_MOST_KEYS = 200_000
+_LIFE_S = 600.0
 
 
 class Adapter:
@@ -36,7 +39,8 @@ class Adapter:
         self._l2 = create_l2_adapter(config, pool)
         self._progress = threading.Condition()
         self._stored: dict[int, Any] = {}
-        self.keys_seen = 0
+        self._keys_seen = 0
+        self._made_at = time.monotonic()
         unused, in_use = os.pipe()
         self._hang_up = weakref.finalize(self, os.close, in_use)
         self._hang_up.atexit = False
@@ -55,8 +59,13 @@ class Adapter:
         status = self._l2.report_status()
         return bool(status["is_healthy"]) and not status.get("connection_failures")
 
+    @property
+    def worn_out(self) -> bool:
+        """Adapters remember every key with no bound, and S3's never learns that one expired."""
+        return self._keys_seen > _MOST_KEYS or time.monotonic() - self._made_at > _LIFE_S
+
     def exists(self, keys: list[ObjectKey], timeout_s: float) -> list[bool]:
-        self.keys_seen += len(keys)
+        self._keys_seen += len(keys)
         task = self._l2.submit_lookup_and_lock_task(keys, {})
         bitmap = self._wait(lambda: self._l2.query_lookup_and_lock_result(task), timeout_s)
         self._l2.submit_unlock([keys[index] for index in bitmap.get_indices_list()])
@@ -77,7 +86,7 @@ class Adapter:
             self._stored.update(self._l2.pop_completed_store_tasks())
             return self._stored.pop(task, None)
 
-        self.keys_seen += len(keys)
+        self._keys_seen += len(keys)
         objects = [BytesBufferMemoryObj(buffer) for buffer in buffers]
         task = self._l2.submit_store_task(keys, objects)
         return [self._wait(result, timeout_s).is_successful()] * len(keys)

@@ -1,12 +1,6 @@
-"""A directory, through LMCache's native file adapter, with the size limit that it lacks.
-
-The directory is its own ledger: a file's modification time is its last use. So the limit holds
-across restarts, and several pools can share it.
-"""
+"""A directory, through LMCache's native file adapter, with the size limit that it lacks."""
 
 import os
-import shutil
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import compress
@@ -17,14 +11,12 @@ from lmcache.v1.distributed.key_codec import encode_fs_filename
 
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.sizes import parse_size
+from vllm_kvplug.storage.folder import Folder, mark_used
 from vllm_kvplug.storage.lmcache.tier import AdapterTier
 from vllm_kvplug.storage.tier import Memory, Record, RecordId
 from vllm_kvplug.storage.urls import url_options
 
-_BLOCK_BYTES = 4096
 _LEAST_BYTES = 1 << 16
-_SWEPT_SHARE = 0.1
-"""A sweep frees this share of the limit, so that its cost is spread over many writes."""
 
 
 class DiskTier(AdapterTier):
@@ -38,25 +30,17 @@ class DiskTier(AdapterTier):
         limit_bytes = parse_size(options["size"]) if "size" in options else None
         if limit_bytes is not None and limit_bytes < _LEAST_BYTES:
             raise ConfigError(f"{name}: {limit_bytes} bytes is too small; write ?size=500GiB")
-        # All that is in this folder is ours to remove, which is not so of the one that was named.
-        self._folder = Path(unquote(parts.path)) / "kvplug"
-        self._room_lock = threading.Lock()
-        self._room_bytes = 0
         try:
-            self._make_folder()
-            if limit_bytes is None:
-                used_bytes = sum(size_bytes for _, size_bytes, _ in self._files())
-                limit_bytes = (used_bytes + shutil.disk_usage(self._folder).free) // 2
-            self._limit_bytes = limit_bytes
-            self._make_room(1)
+            # All that is in this folder is ours to remove, which is not so of the one named.
+            self._folder = Folder(Path(unquote(parts.path)) / "kvplug", limit_bytes)
         except (OSError, ValueError) as error:
             raise ConfigError(f"{name}: {error}") from None
-        table = {"type": "fs_native", "base_path": str(self._folder), "num_read_workers": 32}
+        table = {"type": "fs_native", "base_path": str(self._folder.path), "num_read_workers": 32}
         super().__init__(name, table, memory)
 
     def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
         with _as_tier_error():
-            return [_touch(path) for path in self._paths(ids)]
+            return [mark_used(path) for path in self._paths(ids)]
 
     def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
         # Asking first marks the files as used, and spares the log LMCache's line for each miss.
@@ -65,15 +49,19 @@ class DiskTier(AdapterTier):
         return [record in read for record in records]
 
     def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
-        with _as_tier_error():
-            self._make_folder()
-            if not self._make_room(sum(_on_disk(record.size_bytes) for record in records)):
+        sizes_bytes = [record.size_bytes for record in records]
+        with _as_tier_error(), self._folder.room_for(sizes_bytes, timeout_s / 2) as granted:
+            if not granted:
                 return [False] * len(records)
             written = super().put(records, timeout_s)
             for path in self._paths([record.id for record in records]):
                 with suppress(FileNotFoundError):
                     os.chmod(path, 0o600)
         return written
+
+    def close(self) -> None:
+        super().close()
+        self._folder.close()
 
     def _misfits(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
         short = set()
@@ -83,54 +71,8 @@ class DiskTier(AdapterTier):
                     short.add(record)
         return short
 
-    def _make_folder(self) -> None:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        if self._folder.lstat().st_uid != os.geteuid() or self._folder.is_symlink():
-            raise PermissionError(f"{self._folder} is a link, or belongs to another user")
-        self._folder.chmod(0o700)
-
-    def _make_room(self, needed_bytes: int) -> bool:
-        """Claim room for a write, removing the least recently used files if there is none."""
-        with self._room_lock:
-            free_bytes = shutil.disk_usage(self._folder).free
-            if needed_bytes > min(self._room_bytes, free_bytes):
-                files = sorted(self._files(), reverse=True)
-                used_bytes = sum(size_bytes for _, size_bytes, _ in files)
-                capacity_bytes = min(self._limit_bytes, used_bytes + free_bytes)
-                if needed_bytes > capacity_bytes:
-                    return False
-                # No more than this is written before the next look: others may be writing too.
-                self._room_bytes = max(needed_bytes, int(capacity_bytes * _SWEPT_SHARE))
-                while used_bytes + self._room_bytes > capacity_bytes:
-                    _, size_bytes, name = files.pop()
-                    (self._folder / name).unlink(missing_ok=True)
-                    used_bytes -= size_bytes
-            self._room_bytes -= needed_bytes
-            return True
-
-    def _files(self) -> Iterator[tuple[int, int, str]]:
-        """Each file's last use, size on disk and name."""
-        with os.scandir(self._folder) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    if entry.is_file(follow_symlinks=False):
-                        status = entry.stat()
-                        yield status.st_mtime_ns, _on_disk(status.st_size), entry.name
-
     def _paths(self, ids: Sequence[RecordId]) -> list[str]:
-        return [f"{self._folder}/{encode_fs_filename(key)}" for key in self._keys(ids)]
-
-
-def _touch(path: str) -> bool:
-    try:
-        os.utime(path)
-    except FileNotFoundError:
-        return False
-    return True
-
-
-def _on_disk(size_bytes: int) -> int:
-    return -(-size_bytes // _BLOCK_BYTES) * _BLOCK_BYTES
+        return [f"{self._folder.path}/{encode_fs_filename(key)}" for key in self._keys(ids)]
 
 
 @contextmanager

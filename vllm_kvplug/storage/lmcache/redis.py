@@ -18,12 +18,10 @@ from redis.retry import Retry
 
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.lmcache.adapter import Adapter
-from vllm_kvplug.storage.lmcache.tier import AdapterTier, Transfer
+from vllm_kvplug.storage.lmcache.tier import ANSWER_S, AdapterTier, Transfer
 from vllm_kvplug.storage.record import spoil
 from vllm_kvplug.storage.tier import Memory, Record, RecordId
 from vllm_kvplug.storage.urls import url_options
-
-_ANSWER_S = 3.0
 
 
 class RedisTier(AdapterTier):
@@ -53,15 +51,16 @@ class RedisTier(AdapterTier):
             table["port"],
             username=login["username"] or None,
             password=login["password"] or None,
-            socket_timeout=_ANSWER_S,
-            socket_connect_timeout=_ANSWER_S,
+            socket_timeout=ANSWER_S,
+            socket_connect_timeout=ANSWER_S,
             retry=Retry(NoBackoff(), 0),
             protocol=2,
         )
         super().__init__(name, {**table, **login}, memory)
 
     def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
-        return [bool(found) for found in self._ask("EXISTS", ids)]
+        # Markers are never read, and Redis would evict them first if they were not touched.
+        return [bool(found) for found in self._ask("TOUCH", ids)]
 
     def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
         sizes = dict(zip(records, self._ask("STRLEN", [r.id for r in records]), strict=True))

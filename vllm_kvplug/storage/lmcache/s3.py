@@ -1,13 +1,31 @@
-"""Amazon S3 and servers like it, through LMCache's S3 adapter."""
+"""Amazon S3 and servers like it, through LMCache's S3 adapter.
+
+That adapter answers a wrong secret, a missing bucket and an object of another size as it does a
+miss. So boto3 asks why.
+"""
 
 import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from itertools import compress
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
-from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.storage.lmcache.tier import AdapterTier
-from vllm_kvplug.storage.tier import Memory
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+from lmcache.v1.distributed.key_codec import encode_storage_key
+
+from vllm_kvplug.errors import ConfigError, TierError
+from vllm_kvplug.storage.lmcache.adapter import Adapter
+from vllm_kvplug.storage.lmcache.tier import ANSWER_S, AdapterTier
+from vllm_kvplug.storage.tier import PROBE, Memory, Record, RecordId
 from vllm_kvplug.storage.urls import url_options
+
+_CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+# Who may not list a bucket is told "AccessDenied" of an object that is not there.
+_ABSENT = ("404", "NoSuchKey", "AccessDenied")
 
 
 class S3Tier(AdapterTier):
@@ -22,24 +40,107 @@ class S3Tier(AdapterTier):
                 "write lmcache+s3://BUCKET/PREFIX, with no @; a server goes in ?endpoint=URL"
             )
         region = options.get("region") or _env("AWS_REGION", "AWS_DEFAULT_REGION") or "us-east-1"
-        table: dict[str, Any] = {"type": "s3", "s3_region": region, "s3_num_io_threads": 8}
-        path = [folder, "kvplug"]
-        if endpoint := options.get("endpoint") or _env("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"):
-            scheme, _, host = endpoint.rstrip("/").partition("://")
-            if scheme not in ("http", "https") or not host or set(host) & set("@/?#"):
-                raise ConfigError("an S3 endpoint is http://HOST:PORT or https://HOST:PORT")
-            # The adapter knows only buckets named by host, so here the bucket leads the path.
-            path.insert(0, bucket)
-            table |= {"s3_endpoint": host, "disable_tls": scheme == "http"}
-            table |= {"s3_prefer_http2": False}
-        else:
-            table |= {"s3_endpoint": f"{bucket}.s3.{region}.amazonaws.com"}
-        # Without these two, the adapter has boto3 find credentials, and renew them.
-        if not _env("AWS_SESSION_TOKEN"):
-            for field in ("aws_access_key_id", "aws_secret_access_key"):
-                table[field] = _env(field.upper())
-        name = f"lmcache+s3://{bucket}{parts.path}".rstrip("/")
-        return cls(name, table, memory, "/".join(filter(None, path)))
+        endpoint = options.get("endpoint") or _env("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+        server = endpoint or f"https://s3.{region}.amazonaws.com"
+        scheme, _, host = server.rstrip("/").partition("://")
+        if scheme not in ("http", "https") or not host or set(host) & set("@/?#"):
+            raise ConfigError("an S3 endpoint is http://HOST:PORT or https://HOST:PORT")
+        # Amazon's certificate covers only one label before its own name.
+        in_path = bool(endpoint) or "." in bucket
+        table = {
+            "type": "s3",
+            "s3_endpoint": host if in_path else f"{bucket}.{host}",
+            "s3_region": region,
+            "s3_num_io_threads": 8,
+            "s3_prefer_http2": False,
+            "disable_tls": scheme == "http",
+        }
+        prefix = "/".join(filter(None, [bucket if in_path else "", folder, "kvplug"]))
+        return cls(f"lmcache+s3://{bucket}{parts.path}".rstrip("/"), table, memory, prefix, in_path)
+
+    def __init__(
+        self,
+        name: str,
+        table: Mapping[str, Any],
+        memory: Memory,
+        prefix: str = "kvplug",
+        bucket_in_path: bool = False,
+    ) -> None:
+        """The adapter knows only buckets that lead the host's name. One may lead `prefix`."""
+        if not all(isinstance(table.get(field), str) for field in ("s3_endpoint", "s3_region")):
+            raise ConfigError(f"{name} needs an `s3_endpoint` and an `s3_region`")
+        self._bucket_in_path = bucket_in_path
+        self._host = table["s3_endpoint"].removeprefix("s3://")
+        self._bucket = prefix.partition("/")[0]
+        if not bucket_in_path:
+            self._bucket, _, self._host = self._host.partition(".")
+        sys.unraisablehook = _hide_failed_requests
+        super().__init__(name, table, memory, prefix)
+
+    def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        written = super().put(records, timeout_s)
+        if not all(written):
+            with self._connected():
+                self._probe()
+        return written
+
+    def _connect(self) -> Adapter:
+        self._probe()
+        return super()._connect()
+
+    def _probe(self) -> None:
+        # A GET, since the reply to a HEAD has no body to name an error.
+        with closing(self._client()) as client:
+            self._ask(client.get_object, PROBE)
+
+    def _misfits(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
+        present = list(compress(failed, self.exists([r.id for r in failed], timeout_s)))
+        if not present:
+            return set()
+        with self._connected(), closing(self._client()) as client:
+            heads = {record: self._ask(client.head_object, record.id) for record in present}
+        return {r for r, head in heads.items() if head and head["ContentLength"] != r.size_bytes}
+
+    def _client(self) -> Any:
+        table = self._table
+        return boto3.Session().client(
+            "s3",
+            table["s3_region"],
+            endpoint_url=f"{'http' if table.get('disable_tls') else 'https'}://{self._host}",
+            aws_access_key_id=table.get("aws_access_key_id"),
+            aws_secret_access_key=table.get("aws_secret_access_key"),
+            config=Config(
+                connect_timeout=ANSWER_S,
+                read_timeout=ANSWER_S,
+                retries={"total_max_attempts": 1},
+                s3={"addressing_style": "path" if self._bucket_in_path else "virtual"},
+            ),
+        )
+
+    def _ask(self, request: Any, id: RecordId) -> Any:
+        """The reply, or None for an absent object. Of an error only the code is safe to show."""
+        path = encode_storage_key(*self._keys([id]))
+        key = path.partition("/")[2] if self._bucket_in_path else path
+        try:
+            return request(Bucket=self._bucket, Key=key)
+        except exceptions.NoCredentialsError:
+            raise ConfigError(f"no credentials: set {_CREDENTIALS}") from None
+        except (exceptions.ConnectionError, exceptions.HTTPClientError):
+            raise TierError("cannot be reached") from None
+        except exceptions.ClientError as error:
+            code = error.response["Error"].get("Code", "")
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        if code in _ABSENT:
+            return None
+        if status in (408, 429) or status >= 500:
+            raise TierError(f"it answers {code:.64}")
+        raise ConfigError(f"it answers {code:.64}: check the bucket, its region, {_CREDENTIALS}")
+
+
+def _hide_failed_requests(unraisable: "sys.UnraisableHookArgs") -> None:
+    """The adapter raises in a callback, which would print a traceback for every miss."""
+    if type(unraisable.object).__module__ != "awscrt.s3":
+        sys.__unraisablehook__(unraisable)
 
 
 def _env(*names: str) -> str | None:

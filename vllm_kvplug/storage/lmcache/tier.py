@@ -17,8 +17,10 @@ from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
 
 Transfer = Callable[[Adapter, list[ObjectKey], Sequence[memoryview], float | None], list[bool]]
 
-_SECRET_FIELD = re.compile("pass|secret|token|key|credential", re.IGNORECASE)
-_KEYS_PER_ADAPTER = 200_000
+ANSWER_S = 3.0
+"""How long a server has for a question that goes around its adapter."""
+_SECRET_FIELD = re.compile("pass|secret|token|key|credential|auth|connection", re.IGNORECASE)
+_LOGIN_IN_URL = re.compile(r"(?<=://)\S*@")
 
 
 class AdapterTier(Tier):
@@ -113,8 +115,7 @@ class AdapterTier(Tier):
         """An adapter to use. One that fails is replaced, since none of them reconnects."""
         try:
             with self._lock:
-                # Adapters remember every key that they have stored, with no bound.
-                if self._adapter and self._adapter.keys_seen > _KEYS_PER_ADAPTER:
+                if self._adapter and self._adapter.worn_out:
                     self._disconnect()
                 adapter = self._adapter = self._adapter or self._connect()
             yield adapter
@@ -130,7 +131,18 @@ class AdapterTier(Tier):
 
     def _describe(self, error: Exception) -> str:
         text = str(error) or type(error).__name__
-        for field, value in self._table.items():
-            if value and _SECRET_FIELD.search(field):
-                text = text.replace(str(value), "***")
-        return text
+        for secret in sorted(_secrets(self._table), key=len, reverse=True):
+            text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
+        return _LOGIN_IN_URL.sub("***@", text)
+
+
+def _secrets(value: object, field: str = "") -> Iterator[str]:
+    """The text at any depth of a table whose field's name suggests a credential."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _secrets(item, f"{field}.{name}")
+    elif isinstance(value, list):
+        for item in value:
+            yield from _secrets(item, field)
+    elif value and not isinstance(value, bool) and _SECRET_FIELD.search(field):
+        yield str(value)

@@ -1,0 +1,154 @@
+"""A private folder that keeps within a size, by removing the files that were used longest ago.
+
+The folder is its own ledger: a file's modification time is its last use. So the limit holds
+across restarts, and several pools can share it. A sweep reads that ledger and frees a tenth of
+the limit. It takes seconds on a large disk, so it runs in the background, ahead of need.
+"""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_FILES = 4_000_000
+"""A directory of ext4 is full at about twice this many of our names."""
+
+_BLOCK_BYTES = 4096
+_SWEEPS_TO_EMPTY = 10
+_CLOSE_S = 2.0
+
+Space = NDArray[np.int64]
+"""Bytes on disk, and files. Either can run out."""
+
+
+class Folder:
+    """Every file in `path` may be removed. With no limit, it takes half of the room it finds."""
+
+    def __init__(self, path: Path, limit_bytes: int | None) -> None:
+        self.path = path
+        self._limit_bytes = limit_bytes
+        self._state = threading.Condition()
+        self._sweeping = False
+        self._room = _space_of([])
+        """What may be written before the next sweep, which sees what other pools wrote."""
+        self._low_room = _space_of([])
+        self._writing = _space_of([])
+        self._unseen = _space_of([])
+        """What the running sweep may miss, since it was not all written when the sweep began."""
+        self._make()
+        with self._state:
+            self._start_sweep(_space_of([]))
+
+    @contextmanager
+    def room_for(self, sizes_bytes: Sequence[int], timeout_s: float) -> Iterator[bool]:
+        """Whether files of these sizes may be written in the `with` block."""
+        self._make()
+        needed = _space_of(sizes_bytes)
+        with self._state:
+            # The second try is for a sweep that began before this need was known.
+            for _ in range(2):
+                if not self._fits(needed):
+                    self._start_sweep(needed)
+                    self._state.wait_for(lambda: not self._sweeping, timeout_s / 2)
+            granted = self._fits(needed)
+            claimed = needed * granted
+            self._room -= claimed
+            self._writing += claimed
+            self._unseen += claimed
+        try:
+            yield granted
+        finally:
+            with self._state:
+                self._writing -= claimed
+                if (self._room < self._low_room).any():
+                    self._start_sweep(_space_of([]))
+
+    def close(self) -> None:
+        with self._state:
+            self._state.wait_for(lambda: not self._sweeping, _CLOSE_S)
+
+    def _make(self) -> None:
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        if self.path.lstat().st_uid != os.geteuid() or self.path.is_symlink():
+            raise PermissionError(f"{self.path} is a link, or belongs to another user")
+        self.path.chmod(0o700)
+
+    def _fits(self, needed: Space) -> bool:
+        return bool((needed <= np.minimum(self._room, self._free())).all())
+
+    def _free(self) -> Space:
+        disk = os.statvfs(self.path)
+        # File systems that make inodes on demand report none at all.
+        files = min(disk.f_favail, MAX_FILES) if disk.f_files else MAX_FILES
+        return np.array([min(disk.f_bavail * disk.f_frsize, 1 << 62), files])
+
+    def _start_sweep(self, needed: Space) -> None:
+        def sweep() -> None:
+            room = _space_of([])
+            try:
+                with suppress(OSError):  # The next write meets the same fault, and reports it.
+                    room = self._sweep(needed)
+            finally:
+                with self._state:
+                    self._room, self._low_room = room - self._unseen, room // 2
+                    self._sweeping = False
+                    self._state.notify_all()
+
+        if not self._sweeping:
+            self._unseen = self._writing.copy()
+            threading.Thread(target=sweep, name="sweep", daemon=True).start()
+            self._sweeping = True
+
+    def _sweep(self, needed: Space) -> Space:
+        """Free a tenth of the capacity, or `needed` if that is more and can be had."""
+        # Names are not kept, since millions would take gigabytes. A second pass finds them.
+        ledger = np.fromiter((file[1:] for file in self._files()), np.dtype((np.int64, 2)))
+        used_at, sizes_bytes = ledger[ledger[:, 0].argsort()].T
+        used = np.array([sizes_bytes.sum(), len(ledger)])
+        disk_bytes, disk_files = (used + self._free()).tolist()
+        capacity = np.array(
+            [min(self._limit_bytes or disk_bytes // 2, disk_bytes), min(MAX_FILES, disk_files)]
+        )
+        room = np.maximum(capacity // _SWEEPS_TO_EMPTY, needed * (needed <= capacity).all())
+        excess_bytes, excess_files = (used + room - capacity).tolist()
+        if max(excess_bytes, excess_files) > 0:
+            last = max(int(sizes_bytes.cumsum().searchsorted(excess_bytes)), excess_files - 1)
+            for path, file_used_at, size_bytes in self._files():
+                if file_used_at <= used_at[last]:
+                    with suppress(FileNotFoundError):
+                        os.unlink(path)
+                    used -= (size_bytes, 1)
+                    if (used + room <= capacity).all():
+                        break
+        freed: Space = np.minimum(room, capacity - used)
+        return freed
+
+    def _files(self) -> Iterator[tuple[str, int, int]]:
+        """Each file's path, last use and size on disk."""
+        with os.scandir(self.path) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    if entry.is_file(follow_symlinks=False):
+                        status = entry.stat()
+                        yield entry.path, status.st_mtime_ns, _on_disk(status.st_size)
+
+
+def mark_used(path: str) -> bool:
+    """Put a file last in line for removal. False if it is not there."""
+    try:
+        os.utime(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _space_of(sizes_bytes: Sequence[int]) -> Space:
+    return np.array([sum(map(_on_disk, sizes_bytes)), len(sizes_bytes)])
+
+
+def _on_disk(size_bytes: int) -> int:
+    return -(-size_bytes // _BLOCK_BYTES) * _BLOCK_BYTES
