@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.shm.channel import Channel, NoPool
+from vllm_kvplug.shm.linux import pidfd_open
 from vllm_kvplug.shm.protocol import Hello, Report, Stats, Stop
 from vllm_kvplug.shm.stats import PoolStats
 
@@ -35,7 +36,7 @@ def stop_pool(path: Path, timeout_s: float = _TIMEOUT_S) -> bool:
     with contextlib.ExitStack() as stack:
         stack.callback(channel.close, "done")
         try:
-            process = os.pidfd_open(channel.peer.pid)
+            process = pidfd_open(channel.peer.pid)
             stack.callback(os.close, process)
         except OSError:  # It runs in another container.
             process = None
@@ -50,9 +51,13 @@ def stop_pool(path: Path, timeout_s: float = _TIMEOUT_S) -> bool:
             while path.exists() and time.monotonic() < deadline:
                 time.sleep(0.02)
             return True
-        for ending in (0 if asked else signal.SIGTERM, signal.SIGKILL):
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(process, ending)
-            if select.select([process], [], [], timeout_s)[0]:
-                break
+        # Signal only what has not ended, since its pid may then be another's.
+        for patience_s, ending in (
+            (timeout_s if asked else 0, signal.SIGTERM),
+            (timeout_s, signal.SIGKILL),
+        ):
+            if not select.select([process], [], [], patience_s)[0]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(channel.peer.pid, ending)
+        select.select([process], [], [], timeout_s)
     return True

@@ -1,12 +1,13 @@
 """A process's mapping of the pool's memory."""
 
 import ctypes
-import fcntl
 import mmap
 import os
 import threading
 import time
 import weakref
+
+from vllm_kvplug.shm.linux import sealed_memfd
 
 PAGE_BYTES = mmap.PAGESIZE
 SEGMENT_BYTES = 1 << 30
@@ -42,10 +43,7 @@ class PoolMemory:
 
 def create_memory(size_bytes: int) -> PoolMemory:
     """New memory, not yet backed by pages. It is sealed, so no client can shrink it."""
-    fd = os.memfd_create("kvplug", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(fd, size_bytes - size_bytes % PAGE_BYTES)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-    return PoolMemory(fd)
+    return PoolMemory(sealed_memfd("kvplug", size_bytes - size_bytes % PAGE_BYTES))
 
 
 _mapped: weakref.WeakValueDictionary[int, PoolMemory] = weakref.WeakValueDictionary()
