@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.pools import KVPLUG, PoolProcess, wait_until
+from tests.support.pools import KVPLUG, NEWER_KVPLUG, PoolProcess, kvplug_after, wait_until
 from tests.support.prompts import HYBRID, Prompt
 from vllm_kvplug.errors import ConfigError, PoolError
 from vllm_kvplug.shm.client import PoolClient
@@ -33,11 +33,6 @@ sys.stdin.readline()
 client.connect()
 print(client.call(Stats()).stats.pid)
 """
-
-
-def kvplug_after(prelude):
-    """The real command, in a process that `prelude` has changed."""
-    return (sys.executable, "-c", f"{prelude}\nimport vllm_kvplug.__main__")
 
 
 @pytest.fixture
@@ -136,8 +131,7 @@ def test_settings_that_a_running_pool_lacks_get_one_warning(pool, caplog):
 
 
 def test_a_pool_of_another_version_is_refused_and_can_be_stopped():
-    newer = kvplug_after("import vllm_kvplug.shm.protocol as p; p.PROTOCOL_VERSION += 1")
-    with PoolProcess(command=newer) as pool:
+    with PoolProcess(command=NEWER_KVPLUG) as pool:
         with pytest.raises(ConfigError, match="kvplug stop"):
             autostart(pool)
         assert stop_pool(pool.socket)

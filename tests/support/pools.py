@@ -13,12 +13,14 @@ from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.client import PoolClient
 from vllm_kvplug.shm.control import read_stats, stop_pool
 
+
+def kvplug_after(prelude):
+    """The real command, in a process that `prelude` has changed."""
+    return (sys.executable, "-c", f"{prelude}\nimport vllm_kvplug.__main__")
+
+
 KVPLUG = (sys.executable, "-m", "vllm_kvplug")
-NEWER_KVPLUG = (
-    sys.executable,
-    "-c",
-    "import vllm_kvplug.shm.protocol as p; p.PROTOCOL_VERSION += 1; import vllm_kvplug.__main__",
-)
+NEWER_KVPLUG = kvplug_after("import vllm_kvplug.shm.protocol as p; p.PROTOCOL_VERSION += 1")
 
 
 def wait_until(condition, timeout_s=60.0):

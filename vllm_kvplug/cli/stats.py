@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vllm_kvplug.cli.options import Config, Json, Socket
+from vllm_kvplug.cli.terminal import printable
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.sizes import format_size
 
@@ -44,13 +45,20 @@ def stats(
     path = Settings.parse({"socket": socket, "config": config}).socket
     first = read_stats(path)
     if not watch:
-        print(_as_json(first)) if as_json else Console().print(_render(first))
+        if as_json:
+            print(_as_json(first))
+        else:
+            Console().print(_render(first))
         return
     with contextlib.suppress(KeyboardInterrupt):
         if as_json:
             for reading in _readings(path):
                 print(_as_json(reading), flush=True)
-        with Live(_render(first), auto_refresh=False) as live:
+        console = Console()
+        if not console.is_terminal:  # A pipe or a log gets each reading, as `Live` would not do.
+            for reading in _readings(path):
+                console.print(_render(reading), "")
+        with Live(_render(first), console=console, auto_refresh=False) as live:
             for reading in _readings(path):
                 live.update(_render(reading), refresh=True)
 
@@ -72,7 +80,7 @@ def _as_json(reading: PoolStats | PoolError) -> str:
 
     if isinstance(reading, PoolError):
         return json.dumps({"error": str(reading)})
-    return json.dumps(msgspec.to_builtins(reading) | {"advice": reading.advice()})
+    return json.dumps(msgspec.to_builtins(reading) | {"advice": reading.counters.advice()})
 
 
 def _render(reading: PoolStats | PoolError) -> RenderableType:
@@ -85,8 +93,7 @@ def _render(reading: PoolStats | PoolError) -> RenderableType:
     for name, text in (
         [("error", str(reading))] if isinstance(reading, PoolError) else _rows(reading)
     ):
-        # Names come from users. `Text` keeps them from being markup, and this from being escapes.
-        table.add_row(name, Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)))
+        table.add_row(name, Text(printable(text)))  # Names come from users: never markup.
     return table
 
 
@@ -113,7 +120,7 @@ def _rows(stats: PoolStats) -> Iterator[tuple[str, str]]:
             yield "model", f"{model.model}: {model.entries:,} entries, {chunks}"
     for tier, figures in stats.tiers.items():
         yield "tier", f"{tier}: {_figures(figures.items())}"
-    if advice := stats.advice():
+    if advice := counters.advice():
         yield "advice", advice
 
 

@@ -41,45 +41,58 @@ def storage_digest(settings: Settings) -> bytes:
 
 def launch(settings: Settings) -> None:
     """Start a pool that outlives this process, and wait until it, or a rival, answers."""
+    wanted = {name: getattr(settings, name) for name in _POOL_SETTINGS}
     with _launching:
-        if not answers(settings.socket):
-            _run_command(settings)
+        if answers(settings.socket):
+            return
+        try:
+            said = run_as_pool(settings, ["serve", "--for-engine"], wanted, START_TIMEOUT_S).stderr
+        except subprocess.TimeoutExpired:
+            said = f"it took over {START_TIMEOUT_S} s"
+    if not said.endswith(_READY):
+        log = str(log_path(settings.socket))
+        raise ConfigError(f"the pool did not start: {last_error(said) or f'see {log!r}'}")
 
 
-def _run_command(settings: Settings) -> None:
+def run_as_pool(
+    settings: Settings, arguments: list[str], given: object, timeout_s: float
+) -> subprocess.CompletedProcess[str]:
+    """Run the pool's own `kvplug`, in the pool's environment, and pass it `given` as JSON."""
     other = settings.pool_command
     command = [other] if other else [sys.executable, "-m", "vllm_kvplug"]
     inherited = _INHERITED if other else (*_INHERITED, "PYTHONPATH")
-    wanted = {name: getattr(settings, name) for name in _POOL_SETTINGS}
     try:
         # Settings go through a pipe, since anyone can read a process's arguments.
-        ended = subprocess.run(
-            [*command, "serve", "--for-engine"],
-            input=json.dumps(wanted, default=str).encode(),
+        return subprocess.run(
+            [*command, *arguments],
+            input=json.dumps(given, default=str),
             capture_output=True,
+            errors="replace",
             env={name: v for name, v in os.environ.items() if name.upper().startswith(inherited)},
             cwd="/",
             start_new_session=True,
-            timeout=START_TIMEOUT_S,
+            timeout=timeout_s,
         )
     except OSError as error:
         raise ConfigError(f"pool_command: cannot run {command[0]!r}: {error.strerror}") from None
-    except subprocess.TimeoutExpired:
-        reason = f"it took over {START_TIMEOUT_S} s"
-    else:
-        if ended.stderr.endswith(_READY.encode()):
-            return
-        reason = ended.stderr.decode(errors="replace").rpartition("kvplug: ")[2].strip()[-2000:]
-    log = str(log_path(settings.socket))
-    raise ConfigError(f"the pool did not start: {reason or f'see {log!r}'}")
+
+
+def last_error(stderr: str) -> str:
+    """What a `kvplug` that failed said last."""
+    return stderr.rpartition("kvplug: ")[2].strip()[-2000:]
+
+
+def read_given() -> Settings:
+    """The settings that `run_as_pool` passed to this process."""
+    try:
+        return Settings.parse(json.loads(sys.stdin.buffer.read(2 * MAX_CONFIG_BYTES)))
+    except ValueError:
+        raise ConfigError("the settings that were passed are not JSON, or are too long") from None
 
 
 def serve_detached(serve: Callable[[Settings, Callable[[], None]], None]) -> None:
     """Leave the engine's process tree, all of which vLLM kills, and `serve(settings, on_ready)`."""
-    try:
-        settings = Settings.parse(json.loads(sys.stdin.buffer.read(2 * MAX_CONFIG_BYTES)))
-    except ValueError:
-        raise ConfigError("the engine's settings are not JSON, or are too long") from None
+    settings = read_given()
     log = open_private(log_path(settings.socket), os.O_WRONLY | os.O_APPEND)
     if os.fstat(log).st_size > _MAX_LOG_BYTES:
         os.ftruncate(log, 0)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import re
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -37,6 +37,8 @@ _COUNTERS = {
     "stores_cut_short": "Stores of which some part did not fit.",
     "refused_requests": "Requests that were malformed or past a limit.",
 }
+_TIER_GAUGES = ("up", "pending_writes")
+"""A tier's other figures are totals."""
 
 
 @contextlib.asynccontextmanager
@@ -73,6 +75,8 @@ def metrics_of(stats: PoolStats) -> Iterator[Metric]:
         yield Gauge(f"kvplug_pool_{name}", meaning, getattr(stats, name))
     for name, meaning in _COUNTERS.items():
         yield Counter(f"kvplug_pool_{name}", meaning, getattr(stats.counters, name))
+    advised = stats.counters.advice() is not None
+    yield Gauge("kvplug_pool_never_hits", "1 if it stores but never hits.", advised)
 
     hits = Counter("kvplug_pool_hits", "Loads, by what they end at.", labels=["kind"])
     for kind, count in stats.counters.hits.items():
@@ -85,15 +89,16 @@ def metrics_of(stats: PoolStats) -> Iterator[Metric]:
     yield seconds
 
     entries = Gauge("kvplug_pool_model_entries", "Entries, by model.", labels=["model"])
-    for model in dict.fromkeys(model.model for model in stats.models):
-        entries.add_metric([model], sum(m.entries for m in stats.models if m.model == model))
+    by_model: defaultdict[str, int] = defaultdict(int)
+    for model in stats.models:
+        by_model[model.model] += model.entries
+    for name, count in by_model.items():
+        entries.add_metric([name], count)
     yield entries
 
-    figures: dict[str, Gauge] = {}
-    for tier, values in stats.tiers.items():
-        for figure, value in values.items():
-            name = "kvplug_tier_" + re.sub(r"\W", "_", figure, flags=re.ASCII)
-            if name not in figures:
-                figures[name] = Gauge(name, f"A tier's {figure}.", labels=["tier"])
-            figures[name].add_metric([tier], value)
-    yield from figures.values()
+    for figure in next(iter(stats.tiers.values()), ()):
+        family = Gauge if figure in _TIER_GAUGES else Counter
+        metric = family(f"kvplug_tier_{figure}", f"A tier's {figure}.", labels=["tier"])
+        for tier, figures in stats.tiers.items():
+            metric.add_metric([tier], figures[figure])
+        yield metric

@@ -56,13 +56,14 @@ class Server:
         self.tiers = tiers
         self.welcome = Welcome(memory.size_bytes, storage_digest, tiers is not None)
         self.stopping = asyncio.Event()
-        self.latencies: defaultdict[str, Latency] = defaultdict(Latency)
         self.connections: set[Connection] = set()
+        self._latencies: defaultdict[str, Latency] = defaultdict(Latency)
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._started_at = time.monotonic()
         self._idle_exit_s = idle_exit_s
         self._idle_timer: asyncio.TimerHandle | None = None
+        self._advised = False
         listener.setblocking(False)
         self._loop.add_reader(listener, self._accept)
         self.clients_changed()
@@ -72,9 +73,15 @@ class Server:
         stats.pid = os.getpid()
         stats.uptime_seconds = time.monotonic() - self._started_at
         stats.clients = sum(connection.session is not None for connection in self.connections)
-        stats.latencies = dict(self.latencies)
+        stats.latencies = dict(self._latencies)
         stats.tiers = self.tiers.stats() if self.tiers else {}
         return stats
+
+    def answered(self, kind: str, seconds: float) -> None:
+        self._latencies[kind].add(seconds)
+        if not self._advised and (advice := self.pool.store.counters.advice()):
+            self._advised = True
+            log.warning("%s", advice)
 
     def clients_changed(self) -> None:
         if self._idle_timer:
@@ -213,7 +220,7 @@ class Connection:
         reply(answer)
 
     def _reply(self, request_id: int, kind: str, started_at: float, reply: Message) -> None:
-        self._server.latencies[kind.lower()].add(time.perf_counter() - started_at)
+        self._server.answered(kind.lower(), time.perf_counter() - started_at)
         self._send(request_id, reply)
 
     def _refuse(self, request_id: int, reason: str) -> None:

@@ -30,6 +30,31 @@ class Counters(Struct):
     """Reservations of which some part did not fit."""
     refused_requests: int = 0
 
+    def advice(self) -> str | None:
+        """The likely cause, if the pool stores but never hits."""
+        if self.lookups < _LOOKUPS_TO_JUDGE or any(self.hits.values()):
+            return None
+        cause = self._cause_of_no_hits()
+        return cause and f"The pool stores but never hits: {cause}"
+
+    def _cause_of_no_hits(self) -> str | None:
+        too_small = "prompts do not fit, or are evicted before they come again. Raise pool_size."
+        if not self.stored_bytes:
+            return too_small if self.stores_cut_short else None
+        if not self.stored_entries:
+            return "no entry has all its shards. Some rank is not storing: see the engine's log."
+        if not self.lookups_matched:
+            return (
+                "no prompt starts with a stored chunk. Look for a timestamp or id at the start of "
+                "prompts, a cache_salt that changes, or shared prefixes shorter than chunk_tokens."
+            ) + (f" Or {too_small}" if self.evictions else "")
+        if self.stores_cut_short or self.lost_loads:
+            return too_small
+        return (
+            "prompts do match stored chunks, so either the engine's own cache still has them, "
+            "or no resume point lies on the shared part. Check resume_points."
+        )
+
 
 class Latency(Struct):
     """The time from reading one kind of request to having its reply."""
@@ -64,26 +89,3 @@ class PoolStats(Struct, kw_only=True):
     latencies: dict[str, Latency] = {}
     tiers: dict[str, dict[str, int | float]] = {}
     """Each tier's own figures, by its name."""
-
-    def advice(self) -> str | None:
-        """The likely cause, if the pool stores but never hits."""
-        counters = self.counters
-        if any(counters.hits.values()) or counters.lookups < _LOOKUPS_TO_JUDGE:
-            return None
-        if counters.stores_cut_short or counters.evictions or counters.lost_loads:
-            cause = "prompts do not fit, or are evicted before they come again. Raise pool_size."
-        elif not counters.stored_bytes:
-            return None
-        elif not counters.stored_entries:
-            cause = "no entry has all its shards. Some rank is not storing: see the engine's log."
-        elif not counters.lookups_matched:
-            cause = (
-                "no prompt starts with a stored chunk. Look for a timestamp or id at the start of "
-                "prompts, a cache_salt that changes, or shared prefixes shorter than chunk_tokens."
-            )
-        else:
-            cause = (
-                "prompts do match stored chunks, so either the engine's own cache still has them, "
-                "or no resume point lies on the shared part. Check resume_points."
-            )
-        return f"The pool stores but never hits: {cause}"

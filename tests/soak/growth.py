@@ -1,0 +1,35 @@
+"""Whether a process's memory, descriptors and threads stay flat."""
+
+import os
+import re
+import statistics
+from pathlib import Path
+
+SLACK = {"memory_kib": 4096, "descriptors": 2, "threads": 2}
+
+
+def usage(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return {
+        "memory_kib": int(re.search(r"RssAnon:\s+(\d+)", status)[1]),
+        "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
+        "threads": int(re.search(r"Threads:\s+(\d+)", status)[1]),
+    }
+
+
+def trends(samples):
+    """For each figure: its median and peak in the second quarter, and its median in the last."""
+    quarter = max(len(samples) // 4, 1)
+    early, late = samples[quarter : 2 * quarter] or samples, samples[-quarter:]
+    return {
+        name: {
+            "early": statistics.median_low(sample[name] for sample in early),
+            "early_peak": max(sample[name] for sample in early),
+            "late": statistics.median_low(sample[name] for sample in late),
+        }
+        for name in SLACK
+    }
+
+
+def grown(trends):
+    return [name for name, t in trends.items() if t["late"] > t["early_peak"] + SLACK[name]]

@@ -1,0 +1,34 @@
+import pytest
+
+from tests.soak.growth import grown, trends
+from tests.soak.run import soak
+from tests.support.pools import kvplug_after
+
+
+@pytest.mark.slow
+def test_a_minute_of_kills_gives_no_wrong_byte_no_hang_and_no_growth():
+    report = soak(seconds=55, kills=30, seed=1)
+    print(report)
+    assert report["failures"] == []
+    assert (report["pool_kills"], report["client_kills"]) == (10, 20)
+    assert report["client_kills_with_slots_held"]
+    assert report["tier_hits"]
+    assert report["faults"]
+
+
+@pytest.mark.slow
+def test_a_pool_that_publishes_unfinished_slots_fails_the_soak():
+    careless = kvplug_after(
+        "from vllm_kvplug.shm.tickets import Reservation as R, Ticket\n"
+        "R.release = lambda self: R.commit(self) if self.writes else Ticket.release(self)"
+    )
+    report = soak(seconds=120, kills=180, seed=1, command=careless, disk=False)
+    assert "a load had wrong bytes" in report["failures"]
+
+
+def test_a_steady_leak_counts_as_growth_but_warming_up_and_bursts_do_not():
+    samples = [
+        {"memory_kib": 20_000 * min(n, 20), "descriptors": 9 + n // 8, "threads": 4 + n % 9}
+        for n in range(100)
+    ]
+    assert grown(trends(samples)) == ["descriptors"]
