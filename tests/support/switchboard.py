@@ -32,10 +32,10 @@ class Switchboard:
         self._listener.close()
         shutil.rmtree(self.socket.parent)
 
-    def trip(self, message_type, action):
+    def trip(self, message_type, action, deliver=True):
         """Hold back the next such message until `action()` has run. Returns an event for that."""
         done = threading.Event()
-        self._trips[msgspec.msgpack.encode(message_type.__name__)] = action, done
+        self._trips[msgspec.msgpack.encode(message_type.__name__)] = action, deliver, done
         return done
 
     def _accept(self):
@@ -50,24 +50,20 @@ class Switchboard:
             while True:
                 source = select.select([engine, pool], [], [])[0][0]
                 data, fds, _, _ = socket.recv_fds(source, 1 << 16, 1)
-                if not data or (source is engine and self._tripped(data) and _has_hung_up(engine)):
+                if not data:
                     return
+                if source is engine and not self._passes_trips(data):
+                    continue
                 target = pool if source is engine else engine
                 target.sendall(data[socket.send_fds(target, [data], fds) :])
                 for fd in fds:
                     os.close(fd)
 
-    def _tripped(self, data):
+    def _passes_trips(self, data):
         for tag in list(self._trips):
             if tag in data and (trip := self._trips.pop(tag, None)):
-                action, done = trip
+                action, deliver, done = trip
                 action()
                 done.set()
-                return True
-        return False
-
-
-def _has_hung_up(connection):
-    poll = select.poll()
-    poll.register(connection, select.POLLRDHUP)
-    return bool(poll.poll(0))
+                return deliver
+        return True

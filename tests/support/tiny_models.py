@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 2048
 SHAPE = {
     "vocab_size": VOCABULARY,
