@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Engines start several times faster from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup lint test test-quick
+.PHONY: soak test-pythons setup lint test test-quick
 .NOTPARALLEL:
 
 setup: .venv/.ready .venv-lmcache/.ready .venv/.network-ready
@@ -31,3 +31,11 @@ test-quick: setup
 
 test: setup
 	$(BIN)/pytest -m "not (sglang or rdma)"
+
+# The pool and the commands with no engine, on each Python that they support.
+test-pythons: .venv/.ready
+	scripts/test-pythons.sh
+
+# 20 minutes. `make test` runs one minute of it.
+soak: setup
+	$(BIN)/python -m tests.soak.run

@@ -6,6 +6,7 @@ import typer
 
 from vllm_kvplug.cli.bench_copy import bench_copy
 from vllm_kvplug.cli.bench_tier import bench_tier
+from vllm_kvplug.cli.doctor import doctor
 from vllm_kvplug.cli.flags import flags
 from vllm_kvplug.cli.models import models
 from vllm_kvplug.cli.plan import plan
@@ -13,13 +14,15 @@ from vllm_kvplug.cli.replay import replay
 from vllm_kvplug.cli.serve import serve
 from vllm_kvplug.cli.stats import stats
 from vllm_kvplug.cli.stop import stop
+from vllm_kvplug.cli.terminal import printable
 from vllm_kvplug.errors import ConfigError, KVPlugError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-bench = typer.Typer(no_args_is_help=True, help="Measure this host.")
+bench = typer.Typer(no_args_is_help=True, help="Measure this host.\n\nExample: kvplug bench copy")
 app.command()(serve)
 app.command()(stats)
 app.command()(stop)
+app.command()(doctor)
 app.command()(flags)
 app.command()(plan)
 app.command()(models)
@@ -31,12 +34,16 @@ bench.command("tier")(bench_tier)
 
 @app.callback()
 def kvplug() -> None:
-    """A KV cache for hybrid models on vLLM and SGLang."""
+    """A KV cache for hybrid models on vLLM and SGLang.
+
+    Example: kvplug plan kimi-k3 --tp 8 --dcp 8
+    """
 
 
 def main() -> None:
     try:
         app()
     except KVPlugError as error:
-        print(f"kvplug: {error}", file=sys.stderr)
+        lines = f"kvplug: {error}".split("\n")
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

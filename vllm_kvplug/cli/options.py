@@ -16,4 +16,7 @@ PoolSize = Annotated[
 Storage = Annotated[
     list[str] | None, typer.Option(metavar="URL", help="A storage tier. Repeat it for several.")
 ]
+Listen = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Where the pool serves its peers.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -7,15 +7,13 @@ from typing import Annotated
 
 import typer
 
-from vllm_kvplug.cli.options import Config, Json, PoolSize, Socket, Storage
+from vllm_kvplug.cli.options import Config, Json, Listen, PoolSize, Socket, Storage
 
 
 def serve(
     pool_size: PoolSize = None,
     storage: Storage = None,
-    listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Offer this pool to peers.")
-    ] = None,
+    listen: Listen = None,
     metrics: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics.")
     ] = None,

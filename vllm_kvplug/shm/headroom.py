@@ -21,10 +21,15 @@ def available_bytes(root: Path = Path("/")) -> int:
     return max(min([host_bytes, *_cgroup_headrooms(root)]), 0)
 
 
+def default_pool_bytes(free_bytes: int) -> int:
+    """A quarter, in steps of 64 MiB, which leaves the engine the rest."""
+    return max(free_bytes // 4 >> 26, 1) << 26
+
+
 def choose_pool_bytes(wanted_bytes: int | None, free_bytes: int) -> int:
-    """`wanted_bytes` if it can be had. By default a quarter, which leaves the engine the rest."""
+    """`wanted_bytes` or the default, if it can be had."""
     most_bytes = max(free_bytes - SPARE_BYTES, 0) * 19 // 20  # The index and page tables grow too.
-    size_bytes = wanted_bytes or max(free_bytes // 4 >> 26, 1) << 26
+    size_bytes = wanted_bytes or default_pool_bytes(free_bytes)
     if size_bytes > most_bytes:
         fix = f"set pool_size to {most_bytes >> 20}MiB or less, or " if most_bytes >> 20 else ""
         raise ConfigError(
