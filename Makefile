@@ -3,13 +3,14 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Engines start several times faster from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: soak test-pythons setup lint test test-quick
+.PHONY: demo soak test-pythons setup lint test test-quick
 .NOTPARALLEL:
 
 setup: .venv/.ready .venv-lmcache/.ready .venv/.network-ready
 
 .venv/.ready: pyproject.toml scripts/setup-vllm.sh
 	scripts/setup-vllm.sh
+	$(BIN)/uv pip install --quiet --python .venv --group dev --editable .
 	touch $@
 
 .venv-lmcache/.ready: .venv/.ready scripts/setup-lmcache.sh
@@ -19,6 +20,9 @@ setup: .venv/.ready .venv-lmcache/.ready .venv/.network-ready
 .venv/.network-ready: .venv/.ready scripts/setup-network.sh
 	scripts/setup-network.sh
 	touch $@
+
+demo: .venv/.ready
+	$(BIN)/python -m scripts.demo
 
 lint: setup
 	$(BIN)/ruff check .
