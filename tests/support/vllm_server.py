@@ -18,6 +18,7 @@ from tests.support.servers import ServerProcess, free_port
 RIGHT_GAP = 0.2
 """bf16 noise moves a log-probability by under 0.1, and wrong KV by 0.5 or more."""
 
+VLLM = Path(sys.executable).with_name("vllm")
 CONNECTOR = {"kv_connector": "KVPlugConnector", "kv_role": "kv_both"}
 ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -85,9 +86,9 @@ class Answer:
 class VllmServer(ServerProcess):
     """`with VllmServer(model, *flags) as server:`. Leaving it is a SIGKILL."""
 
-    def __init__(self, model, *flags, cache_bytes=256 << 20, max_tokens=8192, env=None):
+    def __init__(self, model, *flags, cache_bytes=256 << 20, max_tokens=8192, env=None, vllm=VLLM):
         port = free_port()
-        command = [Path(sys.executable).with_name("vllm"), "serve", model, *flags]
+        command = [vllm, "serve", model, *flags]
         command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "model"]
         command += ["--enforce-eager", "--kv-cache-memory-bytes", cache_bytes]
         command += ["--gpu-memory-utilization", 0.05, "--max-model-len", max_tokens]
