@@ -73,7 +73,7 @@ def test_a_planted_link_is_refused(backend, open_on_shelf, tmp_path):
 
 
 def test_a_full_disk_refuses_writes_then_makes_do(backend, shelf, open_on_shelf):
-    with small_disk(backend.folder, "size=1m"):
+    with small_disk(backend.folder, LIMIT_BYTES):
         tier = open_on_shelf(f"{backend.spec}?size=1TiB")
         (filler := backend.folder / "filler").write_bytes(bytes(LIMIT_BYTES))
         assert tier.put([shelf.sealed("no room", 50_000)], TIMEOUT_S) == [False]

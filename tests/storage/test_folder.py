@@ -50,13 +50,13 @@ def test_files_are_limited_in_number(tmp_path, monkeypatch):
 
 
 def test_a_disk_with_no_inode_left_is_swept_too(tmp_path):
-    with small_disk(tmp_path, "size=64m,nr_inodes=32"):
+    with small_disk(tmp_path, 64 << 20, inodes=32):
         folder = Folder(tmp_path / "ours", None)
         assert all(write(folder, name) for name in range(100))
 
 
 def test_with_no_limit_half_of_the_disk_is_left(tmp_path):
-    with small_disk(tmp_path, "size=2m"):
+    with small_disk(tmp_path, 2 * LIMIT_BYTES):
         folder = Folder(tmp_path / "ours", None)
         assert all(write(folder, name, 20_000) for name in range(150))
         assert 0.7 * LIMIT_BYTES < size_of(folder.path) <= LIMIT_BYTES

@@ -104,7 +104,7 @@ def test_tiers_from_a_file_outlast_a_frozen_then_killed_server(backend, tmp_path
 
 @on_disk
 def test_a_full_disk_loses_no_request(backend, caplog):
-    with small_disk(backend.folder, "size=4m"), TieredPool(backend.spec) as pool:
+    with small_disk(backend.folder, 4 << 20), TieredPool(backend.spec) as pool:
         (filler := backend.folder / "filler").write_bytes(bytes(4 << 20))
         pool.talker().store(TOKENS, POINTS)
         pool.drain()

@@ -1,4 +1,4 @@
-"""Disks that fill up."""
+"""A file system that really fills up."""
 
 import os
 import subprocess
@@ -8,14 +8,13 @@ import pytest
 
 
 @contextmanager
-def small_disk(folder, options):
-    """A file system at `folder`, as small as tmpfs `options` such as "size=1m" make it."""
+def small_disk(folder, size_bytes, inodes=100_000):
     folder.mkdir(exist_ok=True)
-    mount = ["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder]
+    mount = ["mount", "-t", "tmpfs", "-o", f"size={size_bytes},nr_inodes={inodes}", "tmpfs", folder]
     if subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("needs root, to mount a small file system")
     try:
-        yield folder
+        yield
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
 
