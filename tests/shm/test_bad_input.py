@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tests.support.pools import PoolProcess, wait_until
+from tests.support.pools import PoolProcess, kvplug_after, wait_until
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from vllm_kvplug.errors import ConfigError, PoolError
 from vllm_kvplug.prefix.entries import Part, Point, PointKind
@@ -23,8 +23,10 @@ from vllm_kvplug.shm.protocol import (
     Done,
     Granted,
     Hello,
+    Missing,
     Pin,
     Refused,
+    Release,
     Reply,
     Reserve,
     Stats,
@@ -123,6 +125,7 @@ def test_a_wrong_request_is_refused_and_the_connection_lives(pool, request_):
         (Part("@end", 1),),
         (Part("a" * 401, 1),),
         (Part("a", limits.MAX_OBJECT_BYTES + 1),),
+        tuple(Part(str(number), 1) for number in range(limits.MAX_PARTS + 1)),
     ],
 )
 def test_a_wrong_scope_is_refused_on_both_sides(pool, parts):
@@ -131,6 +134,38 @@ def test_a_wrong_scope_is_refused_on_both_sides(pool, parts):
     with Raw(pool, None) as raw:
         assert isinstance(raw.call(Hello(replace(DENSE, parts=parts))), Refused)
         assert isinstance(raw.call(Match(PROMPT.chain)), Refused)
+
+
+@pytest.mark.slow
+def test_a_small_request_for_too_many_slots_is_refused(pool):
+    wide = replace(DENSE, parts=tuple(Part(str(n), 1) for n in range(limits.MAX_PARTS)))
+    with Raw(pool, wide) as raw:
+        request = Prompt.numbered(6, limits.MAX_SLOTS // limits.MAX_PARTS + 1, wide).reserve()
+        assert "slots in a request" in raw.call(request).reason
+
+
+@pytest.mark.slow
+def test_lookups_that_pile_up_behind_a_silent_tier_are_refused():
+    secret = {"KVPLUG_PEER_SECRET": "a dummy secret for peers"}
+    few = kvplug_after("import vllm_kvplug.shm.limits as limits; limits.MAX_WAITING_REQUESTS = 3")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        with PoolProcess("--storage", url, env=secret, command=few) as pool, Raw(pool) as raw:
+            body = msgspec.msgpack.encode(Match(PROMPT.chain, 60))
+            raw.socket.sendall((HEADER.pack(PROTOCOL_VERSION, len(body), 1) + body) * 4)
+            assert "limit" in raw.receive().reason
+            PROMPT.store(client := pool.client(HYBRID))
+            assert PROMPT.load(client)
+
+
+@pytest.mark.slow
+def test_a_client_cannot_end_the_ticket_of_another(pool):
+    prompt = Prompt.numbered(7)
+    with Raw(pool) as owner, Raw(pool) as other:
+        ticket = owner.call(prompt.reserve()).ticket
+        assert all(isinstance(other.call(end(ticket)), Refused) for end in (Commit, Release))
+        assert other.call(prompt.pin()) == Missing()
+        assert owner.call(Release(ticket)) == Done()
 
 
 @pytest.mark.slow

@@ -5,11 +5,13 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from tests.support.pools import PoolProcess, wait_until
+from tests.support.dict_tier import DictTier, TieredPool
+from tests.support.pools import PoolProcess, kvplug_after, wait_until
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.queries import Match
@@ -77,6 +79,25 @@ def test_killed_clients_leave_nothing_readable_held_or_growing(pool):
     assert len(readings) == 1
     PROMPT.store(client)
     assert PROMPT.load(client)
+
+
+def test_a_dead_writers_slots_never_reach_a_tier():
+    with closing(TieredPool(tier := DictTier())) as pool:
+        dying, other_rank = pool.talker(HYBRID), pool.talker(HYBRID)
+        assert dying.call(PROMPT.reserve([0, 1])).chunks
+        other_rank.call(Commit(other_rank.call(PROMPT.reserve([0, 2])).ticket))
+        dying.close()
+        finished = Prompt.numbered(2)
+        other_rank.call(Commit(other_rank.call(finished.reserve()).ticket))
+        pool.drain()
+    assert {id.key for id in tier.stored} == {*finished.chain[1:], finished.point.key}
+
+
+def test_a_pool_whose_log_is_on_a_full_disk_carries_on():
+    full = kvplug_after("import os; os.dup2(os.open('/dev/full', os.O_WRONLY), 2)")
+    with PoolProcess(command=full) as pool:
+        PROMPT.store(client := pool.client(HYBRID))
+        assert PROMPT.load(client)
 
 
 def test_a_store_given_up_on_one_rank_is_absent_until_it_is_repeated(pool):

@@ -1,0 +1,34 @@
+"""The `kvplug` command as a user runs it, and the pool's metrics as Prometheus reads them."""
+
+import os
+import socket
+import subprocess
+from contextlib import closing
+from http.client import HTTPConnection
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.pools import KVPLUG
+
+
+def kvplug(*arguments, env=None):
+    return subprocess.run(
+        [*KVPLUG, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"COLUMNS": "400"} | (env or {}),
+        timeout=300,
+    )
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def scrape(address):
+    """Each sample's value, by its name and then its labels' values."""
+    with closing(HTTPConnection(address, timeout=60)) as connection:
+        connection.request("GET", "/metrics")
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+        return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
