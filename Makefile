@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Engines start several times faster from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo soak test-pythons setup lint test test-quick
+.PHONY: demo soak test-pythons setup lint test test-quick setup-sglang test-sglang
 .NOTPARALLEL:
 
 setup: .venv/.ready .venv-lmcache/.ready .venv/.network-ready
@@ -24,6 +24,12 @@ setup: .venv/.ready .venv-lmcache/.ready .venv/.network-ready
 demo: .venv/.ready
 	$(BIN)/python -m scripts.demo
 
+setup-sglang: .venv-sglang/.ready
+
+.venv-sglang/.ready: pyproject.toml scripts/setup-sglang.sh tests/sglang/cpu_platform/requirements.txt
+	scripts/setup-sglang.sh
+	touch $@
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -43,3 +49,7 @@ test-pythons: .venv/.ready
 # 20 minutes. `make test` runs one minute of it.
 soak: setup
 	$(BIN)/python -m tests.soak.run
+
+test-sglang: setup setup-sglang
+	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/pytest tests/sglang/in_process
+	$(BIN)/pytest tests/sglang

@@ -35,7 +35,7 @@ def flags(
 ) -> None:
     """Print an engine's flags, ready for an unquoted $(...). Other settings go in --config.
 
-    Example: python -m sglang.launch_server --model-path MODEL $(kvplug flags sglang)
+    Example: sglang serve --model-path MODEL $(kvplug flags sglang)
     """
     from vllm_kvplug.settings import Settings
 
@@ -75,6 +75,9 @@ def engine_flags(engine: Engine, settings: dict[str, object]) -> list[str]:
         "dynamic",
         "--unified-cache-external-linker-config",
         _word(linker, "linker_extra_config", settings),
+        # By default SGLang keeps no recurrent state at the end of a prompt, so a resend misses.
+        "--hybrid-cache-checkpoints-level",
+        "3",
     ]
 
 

@@ -1,0 +1,53 @@
+"""What cannot be stored safely stops start-up, by name."""
+
+import pytest
+import torch
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+
+from tests.support.sglang_rig import Rank
+from vllm_kvplug import ConfigError
+
+pytestmark = pytest.mark.sglang
+
+
+class NovelPool(MHATokenToKVPool):
+    pass
+
+
+def scaled_pool(*args, **kwargs):
+    pool = MHATokenToKVPool(*args, **kwargs)
+    pool.k_scale_buffer = [torch.ones(len(layer)) for layer in pool.k_buffer]
+    return pool
+
+
+def tiled_pool(*args, **kwargs):
+    pool = MHATokenToKVPool(*args, **kwargs)
+    pool.kv_cache_layout = "tiled"
+    return pool
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "named"),
+    [
+        ("dense", {"pools": {"pool_class": NovelPool}}, "NovelPool"),
+        ("dense", {"pools": {"pool_class": scaled_pool}}, "k_scale_buffer"),
+        ("dense", {"pools": {"pool_class": tiled_pool}}, "tiled layout"),
+        ("dense", {"is_eagle": True}, "draft model"),
+        ("dense", {"attn_cp_size": 2}, "context parallelism"),
+        ("window", {"swa_gates_prefix_match": False}, "sliding window"),
+        ("small-gdn", {"pools": {"enable_linear_replayssm": True}}, "replayssm_d"),
+        ("small-gdn", {"pools": {"mamba_envelope_layout": True}}, "state tensor conv"),
+        ("small-gdn", {"pools": {"ngram_context_len": 2}}, "NGramPool"),
+        ("dense", {"settings": {"chunk_tokens": 100}}, "chunk_tokens=112 works"),
+        ("dense", {"settings": {"pool_sise": "1GiB"}}, "pool_size"),
+    ],
+)
+def test_start_up_stops_and_names_the_cause(pool, family, options, named):
+    with pytest.raises(ConfigError, match=named):
+        Rank(pool, family, **options)
+
+
+@pytest.mark.parametrize(("page", "advised"), [(1, True), (16, False)])
+def test_small_pages_get_advice(pool, capsys, page, advised):
+    with Rank(pool, "dense", "--page-size", page):
+        assert ("--page-size 64" in capsys.readouterr().err) == advised

@@ -1,0 +1,166 @@
+"""Real SGLang servers. Each class starts one, fills a pool, kills it and starts another.
+
+Every answer is held against a cold run: the first server's, or one under a fresh salt.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from tests.support.conversations import drained
+from tests.support.pools import PoolProcess, wait_until
+from tests.support.sglang_server import SglangServer, linker_flags, zeroed
+from tests.support.tiny_models import build_tiny_model
+from tests.support.vllm_server import RIGHT_GAP, VllmServer, connector_flags, tokens
+
+pytestmark = pytest.mark.sglang
+
+WRONG_GAP = 0.5
+CLIENTS = 4
+
+
+@dataclass
+class Restarted:
+    model: Path
+    pool: PoolProcess
+    server: SglangServer
+    unused: list
+    """Answers from before the restart, to prompts that this server has not seen."""
+
+    def take(self, count=1):
+        return [self.unused.pop() for _ in range(count)]
+
+    def resend(self, cold):
+        """How many tokens were reused for a right answer."""
+        answer = self.server.complete(cold.prompt, max_tokens=2)
+        assert answer.gap(cold) < RIGHT_GAP
+        return answer.reused
+
+
+class Family:
+    """What holds for every kind of model."""
+
+    family = None
+    flags = ()
+    settings = {}  # noqa: RUF012
+    prompt_tokens, resend_tokens, turn_tokens = 700, 688, 704
+    """A prompt, and how much is reused by the same prompt and by the turn after its reply."""
+    stored_prompts = 5
+
+    @classmethod
+    def pool_flags(cls, folder):
+        return ()
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def run(cls, tmp_path_factory):
+        model = build_tiny_model(cls.family, tmp_path_factory.mktemp("model"))
+        with PoolProcess(*cls.pool_flags(tmp_path_factory.mktemp("tier")), size="128MiB") as pool:
+            arguments = cls.family, model, *cls.flags, *linker_flags(pool, **cls.settings)
+            with SglangServer(*arguments) as server:
+                answers = [
+                    server.complete(tokens(cls.prompt_tokens, seed), max_tokens=6)
+                    for seed in range(cls.stored_prompts)
+                ]
+                assert not any(answer.reused for answer in answers)
+                server.finish_stores()
+            with SglangServer(*arguments) as server:
+                yield Restarted(model, pool, server, answers)
+
+    def test_a_prompt_hits_after_a_restart(self, run):
+        assert run.resend(*run.take()) == self.resend_tokens
+
+    def test_zeroed_bytes_give_a_wrong_answer(self, run):
+        (cold,) = run.take()
+        with zeroed(run.pool):
+            answer = run.server.complete(cold.prompt)
+        assert answer.reused == self.resend_tokens
+        assert answer.gap(cold) > WRONG_GAP
+
+    def test_the_next_turn_reuses_the_reply(self, run):
+        prompt = run.take()[0].transcript + tokens(10, seed=100)
+        assert run.resend(run.server.cold(prompt)) == self.turn_tokens
+
+    def test_concurrent_hits_and_misses_are_right(self, run):
+        first, second = run.take(2)
+        new = run.server.cold(tokens(self.prompt_tokens, seed=101))
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            reused = list(clients.map(run.resend, [first, new, second, first]))
+        assert reused == [self.resend_tokens, 0, self.resend_tokens, self.resend_tokens]
+
+
+class TestDense(Family):
+    family = "dense"
+    stored_prompts = 7
+
+    @classmethod
+    def pool_flags(cls, folder):
+        return "--storage", f"lmcache+fs://{folder}"
+
+    def test_a_restarted_pool_hits_from_the_disk_tier(self, run):
+        wait_until(lambda: drained(run.pool.stats()))
+        run.pool.restart()
+        assert run.pool.stats().entries == 0
+        assert run.resend(*run.take()) == self.resend_tokens
+        (tier,) = run.pool.stats().tiers.values()
+        assert tier["hits"] == 2 + 1  # The chunks, and the resume point.
+
+    def test_vllm_shares_the_pool_and_neither_gets_the_others_bytes(self, run):
+        (sglangs,) = run.take()
+        flags = connector_flags(run.pool)
+        with VllmServer(run.model, *flags, env={"OMP_NUM_THREADS": "1"}) as vllm:
+            # The same weights and the same tokens, stored first by one and then by the other.
+            vllms = [vllm.complete(p) for p in (sglangs.prompt, tokens(700, seed=102))]
+            assert [answer.reused for answer in vllms] == [0, 0]
+            vllm.forget()
+            assert run.resend(run.server.cold(vllms[1].prompt)) == 0
+
+            with ThreadPoolExecutor(2) as clients:
+                warm = clients.submit(vllm.complete, sglangs.prompt)
+                assert clients.submit(run.resend, sglangs).result() == self.resend_tokens
+            assert warm.result().reused >= 512
+            assert warm.result().gap(vllms[0]) < RIGHT_GAP
+
+
+class TestDenseOnTwoRanks(Family):
+    family = "dense"
+    flags = ("--tp-size", 2)
+    stored_prompts = 5 + 2 * CLIENTS
+
+    def test_a_pool_killed_mid_run_costs_only_hits(self, run):
+        """Last in its class, since it empties the pool."""
+        colds = run.take(2 * CLIENTS)
+
+        def resend(cold):
+            # Its turn comes when one request has ended, and others are in flight.
+            if cold is colds[CLIENTS]:
+                run.pool.kill()
+            return run.resend(cold)
+
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            reused = list(clients.map(resend, colds))
+        assert self.resend_tokens in reused[:CLIENTS]
+        assert reused[CLIENTS] == 0
+
+        run.pool.start()
+        cold = run.server.cold(tokens(self.prompt_tokens, seed=103))
+        wait_until(lambda: run.server.forget() or run.resend(cold) == self.resend_tokens)
+        assert run.pool.stats().counters.hit_tokens == self.resend_tokens
+
+
+class TestWindow(Family):
+    family = "window"
+
+
+class TestMla(Family):
+    family = "mla"
+
+
+class TestGdn(Family):
+    """Short prompts, since its kernels run in Triton's interpreter."""
+
+    family = "small-gdn"
+    settings = {"chunk_tokens": 48}  # noqa: RUF012
+    prompt_tokens, resend_tokens, turn_tokens = 124, 64, 128

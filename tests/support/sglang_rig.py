@@ -1,0 +1,228 @@
+"""SGLang's real radix cache, batches, allocators and pools around our linker. No model runs.
+
+Each token's KV, and each state, is a function of the tokens before it, the layer and the shard.
+Whatever a request reuses is compared with that, byte for byte.
+"""
+
+import json
+import zlib
+from array import array
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.layers.dcp.layout import localize_dcp_indices
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.req_types import FINISH_LENGTH
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
+from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_tree_cache
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.runtime_context import SpawnRanks, get_exec, get_parallel, publish
+from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.server_args import prepare_server_args
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from tests.support.pools import wait_until
+from tests.support.sglang_pools import build_pools
+from tests.support.sglang_server import linker_flags
+from tests.support.tiny_models import tiny_config
+
+
+def write_checkpoint(root, family, weights=b"weights", **fields):
+    """A config and stand-in weights, in a folder named as the hub's snapshots are."""
+    folder = root / "snapshots" / f"{zlib.crc32(repr((family, weights, fields)).encode()):040x}"
+    config = tiny_config(family)
+    config.architectures = [
+        type(config).__name__.replace("Text", "").replace("Config", "ForCausalLM")
+    ]
+    config.save_pretrained(folder)
+    saved = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(saved | {"dtype": "bfloat16"} | fields))
+    (folder / "model.bin").write_bytes(weights)
+    return folder
+
+
+class Rank:
+    """`with Rank(pool, family, *flags) as rank:` is one rank of a freshly started server.
+
+    `checkpoint` holds `write_checkpoint`'s arguments and `pools` those of `build_pools`.
+    """
+
+    def __init__(self, pool, family, *flags, settings=None, checkpoint=None, pools=None, **params):
+        model = write_checkpoint(pool.folder, family, **(checkpoint or {}))
+        flags = ["--model-path", model, "--device", "cpu", "--page-size", 16, *flags]
+        flags += ["--attention-backend", "torch_native", "--disable-overlap-schedule"]
+        args = prepare_server_args([*map(str, flags), *linker_flags(pool, **(settings or {}))])
+        args.resolve_once()
+        args.check_server_args()
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        publish(args, role="scheduler", ranks=SpawnRanks(rank))
+        self.config = model_config_of(args)
+        self.requests, self.allocator = build_pools(family, self.config, **(pools or {}))
+        self.window_tokens = self.config.hf_config.sliding_window if family == "window" else None
+        kv_storage_of(self.requests, self.allocator).bind_window_retention(self.window_tokens, None)
+        params = CacheInitParams(
+            False,
+            self.requests,
+            self.allocator,
+            self.allocator.page_size,
+            attn_tp_cache_group=dist.group.WORLD,
+            sliding_window_size=self.window_tokens,
+            enable_mamba_extra_buffer=get_exec().mamba.enable_mamba_extra_buffer,
+            **params,
+        )
+        worker = SimpleNamespace(
+            model_runner=SimpleNamespace(forward_stream=None),
+            register_hicache_layer_transfer_counter=lambda counter: None,
+        )
+        has_window, has_state = family == "window", self.allocator.state is not None
+        self.cache = create_tree_cache(
+            TreeCacheBuildContext(
+                *(args, params, has_window, has_state, False, False, worker, self.config),
+                *(get_parallel().tp_size, rank, dist.group.WORLD),
+            )
+        )
+        self.shard = f"rank {rank}"
+        """Ranks with equal shards compute equal attention KV."""
+        self._served = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, error_type, *_):
+        if not error_type:
+            self.settle()
+            assert self.cache.protected_size() == 0, "a lock was never released"
+            self.cache.sanity_check()
+            pages = getattr(self.allocator, "full_attn_allocator", self.allocator)
+            assert pages.available_size() + self.cache.evictable_size() == pages.size, (
+                "pages leaked"
+            )
+        self.cache.linker_attachment.detach()
+
+    def serve(self, prompt, reply=(), **fields):
+        """How many tokens were reused."""
+        return self.finish(self.enqueue(prompt, **fields), reply)
+
+    def request(self, prompt, **fields):
+        self._served += 1
+        return Req(str(self._served), "", array("q", prompt), SamplingParams(), **fields)
+
+    def enqueue(self, prompt, **fields):
+        request = self.request(prompt, **fields)
+        self.cache.linker.prefetch(request)
+        return request
+
+    def finish(self, request, reply=()):
+        self._poll(lambda: self.cache.check_prefetch_progress(request.cache_request_handle))
+        request.init_next_round_input(self.cache)
+        request.lock = self.cache.lock(request.last_node)
+        reused = request.prefix_len
+        self._check_reused(request)
+        # SGLang's scheduler cuts a prefill where its state branches.
+        for stop in filter(None, (request.mamba_branching_seqlen, len(request.origin_input_ids))):
+            self._compute(request, stop)
+            checkpoint_kv_cache(request, self.cache)
+        if reply:
+            request.output_ids.extend(reply)
+            request.init_next_round_input()
+            self._compute(request)
+        request.output_ids.append(0)
+        request.finished_reason = FINISH_LENGTH(len(request.output_ids))
+        release_kv_cache(request, self.cache, checkpoint=True)
+        self.settle()
+        return reused
+
+    def evict_everything(self):
+        self.cache.evict(EvictParams(num_tokens=self.allocator.size))
+
+    def settle(self):
+        linker = self.cache.linker
+        self._poll(
+            lambda: (
+                not (linker.prefetches or linker.pending_offloads or linker.pending_publications)
+            )
+        )
+
+    def _poll(self, condition):
+        wait_until(lambda: self.cache.check_hicache_events() or condition())
+
+    def _compute(self, request, stop=None):
+        tokens, start = request.full_untruncated_fill_ids[:stop], request.prefix_len
+        request.extend_end = len(tokens)
+        batch = ScheduleBatch.init_new(
+            [request],
+            self.requests,
+            self.allocator,
+            self.cache,
+            self.config,
+            SpeculativeAlgorithm.NONE,
+        )
+        batch.prepare_for_extend()
+        for rows, indices, values in self._attention(tokens, start, batch.out_cache_loc):
+            rows[indices] = values
+        if not self.allocator.state:
+            return
+        for layer, value in self._state(tokens):
+            layer[request.kv.mamba_pool_idx] = value
+        if batch.mamba_track_mask is not None and batch.mamba_track_mask[0]:
+            for layer, value in self._state(tokens[: request.kv.mamba_last_track_seqlen]):
+                layer[batch.mamba_track_indices[0]] = value
+
+    def _check_reused(self, request):
+        tokens = request.origin_input_ids[: request.prefix_len]
+        if not tokens:
+            return
+        slots = self.cache.prefix_device_indices(request)
+        for rows, indices, values in self._attention(tokens, 0, slots, only_window=True):
+            assert torch.equal(rows[indices], values), "wrong KV"
+        if self.allocator.state:
+            tree = self.cache.tree_core
+            (slot,) = tree.get_component_device_value(request.last_node, ComponentType.MAMBA)
+            for layer, value in self._state(tokens):
+                assert torch.equal(layer[slot], value), "wrong state"
+
+    def _attention(self, tokens, start, slots, only_window=False):
+        """Each layer's bytes, where this rank's share of `tokens[start:]` lies, and its KV."""
+        kv, parallel = self.allocator.get_kvcache(), get_parallel()
+        seeds = _prefix_seeds(tokens)[start:]
+        pools = [(getattr(kv, "full_kv_pool", kv), slots, seeds)]
+        if self.window_tokens:
+            last = slice(-self.window_tokens if only_window else 0, None)
+            window_slots = self.allocator.full_to_swa_index_mapping[slots[last]]
+            pools.append((kv.swa_kv_pool, window_slots, seeds[last]))
+        for index, (pool, its_slots, its_seeds) in enumerate(pools):
+            local = localize_dcp_indices(its_slots, parallel.attn_dcp_size, parallel.attn_dcp_rank)
+            local, its_seeds = local[local >= 0], its_seeds[(local >= 0).numpy()]
+            buffers = getattr(pool, "kv_buffer", None) or [*pool.k_buffer, *pool.v_buffer]
+            for layer, buffer in enumerate(buffers):
+                rows, indices = buffer.view(torch.uint8), local
+                if getattr(pool, "use_hnd", False):
+                    rows = rows.transpose(1, 2)
+                    indices = local // pool.page_size, local % pool.page_size
+                shape = rows.shape[-2:]
+                yield rows, indices, _noise(its_seeds, (self.shard, index, layer), shape)
+
+    def _state(self, tokens):
+        states, seed = self.allocator.state.pool.mamba_cache, _prefix_seeds(tokens)[-1:]
+        for index, layers in enumerate([*states.conv, states.temporal]):
+            for number, layer in enumerate(layers.view(torch.uint8)):
+                place = get_parallel().tp_rank, index, number
+                yield layer, _noise(seed, place, layer.shape[1:])[0]
+
+
+def _prefix_seeds(tokens):
+    weights = np.arange(1, len(tokens) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return np.cumsum(np.array(tokens, np.uint64) * weights, dtype=np.uint64)
+
+
+def _noise(seeds, place, shape):
+    salt = np.random.default_rng(zlib.crc32(repr(place).encode()))
+    factors = salt.integers(1 << 63, size=shape, dtype=np.uint64)
+    return torch.from_numpy((np.multiply.outer(seeds, factors) >> np.uint64(56)).astype(np.uint8))
