@@ -139,6 +139,7 @@ def test_a_model_with_no_attention_has_only_states(kvplug, save):
         ("mine.toml", OWN.replace('"A"', '"AS"'), "needs the table [state]"),
         ("mine.toml", OWN.replace('"A"', '"AX"'), "a letter for each layer"),
         ("mine.toml", OWN.replace("64", "0"), "attention.head_dim"),
+        ("mine.toml", OWN + '[state]\nfamily = "KDA"', "use one of gdn, kda, mamba2"),
         ("mine.toml", "chunk_tokens = 0\n" + OWN, "chunk_tokens=256 works"),
     ],
 )

@@ -28,6 +28,7 @@ FIRST, SECOND = TEXT.splitlines()
     [
         TEXT,
         TEXT.rstrip(),
+        TEXT.replace(": 3,", ": NaN,"),
         TEXT.replace("\n", "\r"),
         TEXT.replace("\n", " \r\n\r\n"),
         codecs.BOM_UTF8 + TEXT.encode(),
@@ -55,9 +56,9 @@ def test_replies_are_text_that_no_prompt_has(save):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (SECOND[:-9], "truncated"),
-        ("timestamp,input_length", "malformed"),
-        (f"[{SECOND}]", "Expected `object`, got `array`"),
+        (SECOND[:-9], "not valid JSON at column"),
+        ("timestamp,input_length", "one JSON object a line"),
+        (f"[{SECOND}]", "one JSON object a line"),
         (SECOND.replace("hash_ids", "ids"), "missing required field `hash_ids`"),
         (SECOND.replace("1024", "-1"), "input_length"),
         (SECOND.replace("1024", "16777217"), "16777216"),

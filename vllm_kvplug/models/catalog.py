@@ -7,13 +7,13 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.derive import derive
-from vllm_kvplug.models.shape import Model, Table
+from vllm_kvplug.models.shape import Model, State, Table
 from vllm_kvplug.settings import read_toml
 from vllm_kvplug.sizes import format_size
 
@@ -88,6 +88,8 @@ def read_model(path: Path) -> Model:
             message = f"unknown key {unknown[1]!r:.80}; " + _suggest(
                 unknown[1], _keys(Table) - {unknown[1]}, "`kvplug models NAME` prints an example"
             )
+        elif choice := re.search(r"^Invalid enum value .* at `\$\.state\.(\w+)`$", message):
+            message += f"; use one of {', '.join(get_args(State.__annotations__[choice[1]]))}"
         raise ConfigError(f"{str(path)!r}: {message.replace('`$.', '`')}") from None
 
 

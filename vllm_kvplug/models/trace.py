@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import itertools
+import json
 import math
 import zlib
 from collections import defaultdict
@@ -45,17 +46,16 @@ def read_trace(
     """The requests, in the file's order. A trace has no ids for `replies`, so each is unique."""
     if not 1 <= block_tokens <= MAX_TOKENS:
         raise ConfigError(f"a trace's block is between 1 and {MAX_TOKENS:,} tokens")
-    decoder = msgspec.json.Decoder(_Line, strict=False)
     new_token = itertools.count().__next__
     token_of: dict[str, int] = defaultdict(new_token)
     requests, blocks = [], 0
     for number, text in _lines(path):
         try:
-            line = decoder.decode(text)
+            line = _parse(text)
             _check_block_count(line, block_tokens)
             if (blocks := blocks + len(line.hash_ids) + 1) > MAX_BLOCKS:
                 raise ValueError(f"the limit is {MAX_BLOCKS:,} lines and hash ids in all")
-        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
             cause = str(error).replace("`$.", "`")
             raise ConfigError(f"{str(path)!r}, line {number}: {cause}") from None
         whole_blocks, rest_tokens = divmod(line.input_length, block_tokens)
@@ -68,6 +68,16 @@ def read_trace(
     if not any(request.prompt for request in requests):
         raise ConfigError(f"{str(path)!r} has no request with a prompt")
     return requests
+
+
+def _parse(text: str) -> _Line:
+    if not text.startswith("{"):
+        raise ValueError(f"a trace has one JSON object a line, but this starts with {text[:20]!r}")
+    try:
+        # Not msgspec: Python writes a missing timestamp as `NaN`.
+        return msgspec.convert(json.loads(text), _Line, strict=False)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON at column {error.colno}: {error.msg}") from None
 
 
 def _check_block_count(line: _Line, block_tokens: int) -> None:
