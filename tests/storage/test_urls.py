@@ -1,12 +1,15 @@
 """A storage setting that cannot work is refused at start-up, and no secret is repeated."""
 
+import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
-from tests.storage.backends import need_lmcache
+from tests.storage.backends import ROOT, need_lmcache
 from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.settings import Settings
 from vllm_kvplug.storage.urls import open_tier
 
 SECRET = "hunter2"
@@ -33,6 +36,12 @@ def refusal(spec, shelf):
 )
 def test_a_malformed_spec_is_refused(spec, advice, shelf):
     assert advice in refusal(spec, shelf)
+
+
+def test_the_manual_s_example_parses():
+    (example,) = re.findall("```toml(.*?)```", (ROOT / "docs/storage.md").read_text(), re.DOTALL)
+    url, table = Settings.parse(tomllib.loads(example)).storage
+    assert (url, table["type"]) == ("lmcache+fs:///mnt/nvme/kv", "fs")
 
 
 @pytest.mark.slow
