@@ -36,7 +36,7 @@ class ShelfSource:
 
 class Cable:
     """A TCP relay to a loopback port. `tap(data, upstream)` sees each piece before it passes,
-    and returns False to swallow it and all that follows in that direction."""
+    and returns bytes to replace it, or False to swallow it and all that follows that way."""
 
     def __init__(self, port):
         self.tap = lambda data, upstream: True
@@ -70,8 +70,8 @@ class Cable:
     def _relay(self, source, target, upstream):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
-                if self.tap(data, upstream) is False:
+                if (verdict := self.tap(data, upstream)) is False:
                     return
-                target.sendall(data)
+                target.sendall(verdict if isinstance(verdict, bytes) else data)
         with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)

@@ -1,5 +1,7 @@
 """The processes that a test started, as /proc shows them."""
 
+import os
+import time
 from pathlib import Path
 
 
@@ -12,6 +14,23 @@ def children(pid):
 def state(pid):
     """T if it is stopped, and Z if it has ended."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        return _status(pid)[0]
     except (FileNotFoundError, ProcessLookupError):
         return "Z"
+
+
+def cores_used(*pools):
+    """By the pools and their drivers, over the next two seconds. Load can only lower it."""
+    pids = [pid for pool in pools for pid in (pool.pid, *children(pool.pid))]
+
+    def cpu_seconds():
+        ticks = (int(field) for pid in pids for field in _status(pid)[11:13])
+        return sum(ticks) / os.sysconf("SC_CLK_TCK")
+
+    before = cpu_seconds()
+    time.sleep(2)
+    return (cpu_seconds() - before) / 2
+
+
+def _status(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()

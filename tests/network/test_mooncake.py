@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tests.network.processes import children, state
-from tests.support.clusters import loopback_namespace, mooncake_master
+from tests.support.clusters import free_port, loopback_namespace, mooncake_master
 from tests.support.pools import PoolProcess, wait_until
 from vllm_kvplug.errors import TierError
 
@@ -67,6 +67,42 @@ def test_a_killed_member_costs_its_records_and_is_replaced(url, shelf, connect):
 
 def test_a_store_with_no_memory_refuses_writes_and_is_no_error(url, shelf, connect):
     assert connect(f"{url}?segment_size=0").put([shelf.sealed("a", 10)], WAIT_S) == [False]
+
+
+def test_a_host_that_only_lends_joins_a_master_that_starts_later(shelf, connect):
+    with loopback_namespace():
+        port, record = free_port(), shelf.sealed("a", 100_000)
+        url = f"mooncake://127.0.0.1:{port}?segment_size="
+        with PoolProcess("--storage", f"{url}16MiB", size="1MiB") as lender:
+            wait_until(lambda: "lends no memory" in lender.log)
+            with mooncake_master(port):
+                tier = connect(f"{url}0")
+                wait_until(lambda: tier.put([record], WAIT_S) == [True])
+                assert read_back(tier, shelf, record)
+
+
+def test_a_record_with_two_replicas_outlives_a_member(url, shelf, connect):
+    leaving = connect(f"{url}?segment_size=16MiB")
+    alone = shelf.sealed("alone", 10_000)
+    assert leaving.put([alone], WAIT_S) == [True]
+    staying = connect(f"{url}?segment_size=16MiB&replicas=2")
+    doubled = [shelf.sealed(n, 10_000) for n in range(16)]
+    assert all(staying.put(doubled, WAIT_S))
+    leaving.close()
+    wait_until(lambda: staying.exists([alone.id], WAIT_S) == [False])
+    assert all(read_back(staying, shelf, record) for record in doubled)
+
+
+def test_a_full_store_gives_up_old_records_for_new_ones(url, shelf, connect):
+    tier = connect(f"{url}?segment_size=16MiB")
+    records = [shelf.sealed(n, 2_000_000) for n in range(12)]
+    for record in records:
+        wait_until(lambda record=record: tier.put([record], WAIT_S) == [True])
+    places = [shelf.blank(record) for record in records]
+    found = tier.get(places, WAIT_S)
+    assert 0 < sum(found) < len(records)
+    for record, place, there in zip(records, places, found, strict=True):
+        assert (shelf.read(place) == shelf.read(record)) == there
 
 
 def test_a_killed_pool_leaves_no_driver(url):

@@ -43,7 +43,7 @@ def cuts(draw, size):
     return [(100 * place, stop - start) for place, start, stop in pieces]
 
 
-@settings(derandomize=True, deadline=None)
+@settings(derandomize=True, deadline=None, database=None)
 @given(cuts(40), cuts(40))
 def test_runs_pair_up_the_same_bytes_of_two_cuts(source, target):
     def offsets(extents):

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.network.conversation import KEYS, SCOPE, WAIT_S, assert_resumes, store
-from tests.support.clusters import mooncake_pools, peer_pools
+from tests.network.conversation import KEYS, POINTS, SCOPE, WAIT_S, assert_resumes, store
+from tests.network.doubles import Cable
+from tests.support.clusters import free_port, mooncake_pools, peer_pools
 from tests.support.pools import PoolProcess, wait_until
-from vllm_kvplug.prefix.queries import Match
+from vllm_kvplug.prefix.queries import Fetch, Match
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +37,49 @@ def test_a_lost_peer_is_a_miss_and_is_used_again_when_it_returns():
         store(source)
         wait_until(lambda: stored_chunks(WAIT_S) == 3)
         assert_resumes(reader, "tcp")
+
+
+@pytest.mark.parametrize("fault", ["cut off", "altered"])
+def test_a_load_spoiled_on_the_wire_is_a_miss_and_the_next_is_right(fault):
+    port, passed = free_port(), []
+
+    def tap(data, upstream):
+        passed.append(0 if upstream else len(data))
+        if upstream or len(data) < 10_000 or sum(passed) < 100_000:
+            return True
+        return fault == "altered" and data[:5000] + bytes([data[5000] ^ 1]) + data[5001:]
+
+    with (
+        PoolProcess("--listen", f"tcp://127.0.0.1:{port}") as source,
+        Cable(port) as cable,
+        PoolProcess("--storage", f"tcp://{cable.address}") as reader,
+    ):
+        store(source)
+        cable.tap = tap
+        client = reader.client(SCOPE)
+        wait_s = 0.5 if fault == "cut off" else WAIT_S
+        assert not client.call(Fetch(KEYS[:1], POINTS[2], wait_s)).point_resident
+
+        def figures():
+            return reader.stats().tiers[f"tcp://{cable.address}"]
+
+        wait_until(lambda: figures()["errors" if fault == "cut off" else "damaged_records"])
+        cable.tap = lambda *_: True
+        wait_until(lambda: figures()["up"])
+        assert_resumes(reader, "tcp")
+
+
+def test_of_several_peers_the_one_that_has_it_serves_it():
+    down, empty, full = (f"tcp://127.0.0.1:{free_port()}" for _ in range(3))
+    with (
+        PoolProcess("--listen", empty),
+        PoolProcess("--listen", full) as source,
+        PoolProcess("--storage", down, "--storage", empty, "--storage", full) as reader,
+    ):
+        store(source)
+        assert_resumes(reader, "tcp")
+        tiers = reader.stats().tiers
+        assert [name for name, tier in tiers.items() if tier["read_bytes"]] == [full]
 
 
 def test_listening_without_a_secret_is_refused():

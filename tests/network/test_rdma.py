@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -10,11 +11,14 @@ import pytest
 
 from tests.network.conversation import assert_resumes, store
 from tests.network.doubles import Cable
-from tests.network.processes import children
+from tests.network.processes import children, cores_used, state
 from tests.support.clusters import free_port, mooncake_master
 from tests.support.pools import PoolProcess, wait_until
-from vllm_kvplug.errors import ConfigError, TierError
+from tests.support.records import record_id
+from vllm_kvplug.errors import TierError
 from vllm_kvplug.storage.peer.listener import Listener
+from vllm_kvplug.storage.peer.tier import PeerTier
+from vllm_kvplug.storage.tier import Record
 
 HOST = os.environ.get("SOFTROCE_ADDR")
 WAIT_S = 120
@@ -31,9 +35,8 @@ def carried_by_verbs(size_bytes):
     assert int(counter.read_text()) - before >= size_bytes / 4096
 
 
-def cpu_seconds(pids):
-    fields = (Path(f"/proc/{pid}/stat").read_text().split()[13:15] for pid in pids)
-    return sum(int(ticks) for pair in fields for ticks in pair) / os.sysconf("SC_CLK_TCK")
+def queue_pairs():
+    return subprocess.check_output(["rdma", "resource", "show", "qp"], text=True).count("type RC")
 
 
 def test_pools_share_through_dlslime_and_then_use_no_core():
@@ -45,14 +48,10 @@ def test_pools_share_through_dlslime_and_then_use_no_core():
         store(source)
         with carried_by_verbs(1_000_000):
             assert_resumes(reader, "rdma")
-        pids = [source.pid, reader.pid, *children(source.pid), *children(reader.pid)]
-        before = cpu_seconds(pids)
-        time.sleep(2)
-        print("IDLE", cpu_seconds(pids) - before)
-        assert cpu_seconds(pids) - before < 1
+        wait_until(lambda: cores_used(source, reader) < 0.25)
 
 
-def test_pools_share_through_mooncake():
+def test_pools_share_through_mooncake_and_then_use_no_core():
     with mooncake_master() as master:
         url = f"{master}?protocol=rdma&host={HOST}&segment_size="
         with (
@@ -62,45 +61,57 @@ def test_pools_share_through_mooncake():
             store(first)
             with carried_by_verbs(1_000_000):
                 assert_resumes(second, "mooncake")
-
-
-def test_mooncakes_silent_fallback_to_tcp_is_refused(monkeypatch, connect):
-    monkeypatch.setenv("MC_FORCE_TCP", "1")
-    with mooncake_master() as master, pytest.raises(ConfigError, match="did not register"):
-        connect(f"{master}?protocol=rdma&host={HOST}&segment_size=0")
+            wait_until(lambda: cores_used(first, second) < 0.25)
 
 
 def test_a_read_that_fails_half_way_is_an_error_and_never_lands_later(source, shelf, connect):
-    small, large = source.add("small", 200_000, pieces=3), source.add("large", 24 << 20)
+    record = source.add("a", 1_000_000, pieces=3)
+    place = shelf.blank(record, pieces=2)
+    # The same megabyte 3,000 times over takes far longer than its deadline.
+    endless = Record(record_id("endless"), record.extents * 3000)
+    source.records[endless.id] = endless
 
     def read_back():
-        assert tier.get([place := shelf.blank(small, pieces=2)], WAIT_S) == [True]
-        assert shelf.read(place) == source.shelf.read(small)
+        assert tier.get([again := shelf.blank(record, pieces=2)], WAIT_S) == [True]
+        assert shelf.read(again) == source.shelf.read(record)
 
-    with (
-        contextlib.closing(
-            Listener("rdma://127.0.0.1:0?device=rxe0&port=1&link=roce", source)
-        ) as listener,
-        Cable(listener.address.port) as cable,
-    ):
+    def kill_their_driver(data, upstream):
+        if b"Pinned" in data:
+            os.kill(theirs, signal.SIGKILL)
+            wait_until(lambda: state(theirs) == "Z")
+
+    listener = Listener("rdma://127.0.0.1:0?device=rxe0&port=1&link=roce", source)
+    with contextlib.closing(listener), Cable(listener.address.port) as cable:
         tier = connect(f"rdma://{cable.address}")
         theirs, _ = children(os.getpid())
         read_back()
 
-        # The deadline passes while the device is writing.
-        place = shelf.blank(large)
-        with pytest.raises(TierError):
-            tier.get([place], 0.5)
-        left = shelf.read(place)
-        assert left[:6] == b"KVPLUG", "the transfer had not begun"
-        assert not any(left[-100:]), "the transfer was over"
+        with pytest.raises(TierError, match="timed out"):
+            tier.get([Record(endless.id, place.extents * 3000)], 4)
+        assert any(shelf.read(place)), "the transfer had not begun"
+        shelf.write(place, bytes(place.size_bytes))
         read_back()
-        assert shelf.read(place) == left
+        assert not any(shelf.read(place))
 
-        # The peer's queue pair vanishes between the pin and the read.
-        cable.tap = lambda data, _: (b"Pinned" in data and os.kill(theirs, signal.SIGKILL)) or None
-        with pytest.raises(TierError):
+        cable.tap = kill_their_driver
+        with pytest.raises(TierError, match="completion failed"):
             tier.get([place], WAIT_S)
         cable.tap = lambda *_: True
         read_back()
         wait_until(lambda: not source.pins)
+
+
+def test_an_idle_endpoint_is_closed_at_both_ends_and_made_again(source, shelf):
+    record = source.add("a", 10_000)
+    wait_until(lambda: not queue_pairs())
+    listener = Listener("rdma://127.0.0.1:0", source)
+    with contextlib.closing(listener), Cable(listener.address.port) as cable:
+        counts = []
+        cable.tap = lambda data, _: counts.append(queue_pairs()) if b"Release" in data else True
+        tier = PeerTier(f"rdma://{cable.address}", shelf.memory, idle_s=0.1)
+        with contextlib.closing(tier):
+            for _ in range(2):
+                assert tier.get([place := shelf.blank(record)], WAIT_S) == [True]
+                assert shelf.read(place) == source.shelf.read(record)
+                assert counts.pop() >= 2
+                wait_until(lambda: not queue_pairs())

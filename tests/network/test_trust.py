@@ -25,7 +25,11 @@ KEY = bytes(32)
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 fuzz = settings(
-    derandomize=True, max_examples=120, deadline=None, suppress_health_check=list(HealthCheck)
+    derandomize=True,
+    max_examples=120,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 
 

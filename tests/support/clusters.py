@@ -89,9 +89,9 @@ def master_command(port):
 
 
 @contextmanager
-def mooncake_master():
+def mooncake_master(port=None):
     """Its URL. For use in `loopback_namespace`, or in the Soft-RoCE guest."""
-    port = free_port()
+    port = port or free_port()
 
     def listens():
         assert master.poll() is None, log.seek(0) or log.read()

@@ -1,10 +1,9 @@
 """A client of Mooncake Store. This runs in a driver process."""
 
-import re
 import socket
-from pathlib import Path
 
 from vllm_kvplug.errors import ConfigError, TierError
+from vllm_kvplug.storage.remote.verbs import require_access
 
 Extents = list[tuple[int, int]]
 
@@ -42,14 +41,15 @@ class Member:
                 "mooncake:// needs vllm-kvplug's extra [mooncake], and the system's libibverbs1, "
                 f"libnuma1 and libcurl4: {error}"
             ) from error
+        if devices:  # Mooncake's own error would look like that of a master that is down.
+            require_access(devices.split(","))
         try:
             with socket.create_connection(master, _CONNECT_S) as probe:
                 routed = probe.getsockname()[0]
         except OSError as error:
             raise TierError(f"the master does not answer: {error}") from error
         self._store, self._config = store.MooncakeDistributedStore(), store.ReplicateConfig()
-        self._rdma, self._lends = devices is not None, segment_bytes > 0
-        protocol = "rdma" if self._rdma else "tcp"
+        self._lends, protocol = segment_bytes > 0, "rdma" if devices else "tcp"
         name = f"[{master[0]}]" if ":" in master[0] else master[0]
         code = self._store.setup(
             host or routed, "P2PHANDSHAKE", segment_bytes, 0, protocol, devices or "",
@@ -57,22 +57,11 @@ class Member:
         )  # fmt: skip
         if code:
             raise TierError(f"Mooncake could not join the store: error {code}")
-        self._check_registered(segment_bytes)
 
     def leave(self) -> None:
         """Without this, the master advertises what we lent for ten seconds more."""
         if self._lends:
             self._store.close()
-
-    def _check_registered(self, size_bytes: int) -> None:
-        """Mooncake falls back to TCP in silence. Only a verbs device pins the memory."""
-        pinned = re.search(r"VmPin:\s*(\d+) kB", Path("/proc/self/status").read_text())
-        if self._rdma and pinned and int(pinned[1]) < size_bytes // 1024:
-            raise ConfigError(
-                "Mooncake did not register its memory with the RDMA device. It needs "
-                "ibverbs-providers, access to /dev/infiniband, a `ulimit -l` above the pool's "
-                "size, and MC_FORCE_TCP unset"
-            )
 
 
 class Client(Member):
@@ -91,7 +80,6 @@ class Client(Member):
         self._address, self._config.replica_num = address, replicas
         if code := self._store.register_buffer(address, size_bytes):
             raise ConfigError(f"Mooncake could not register the pool (see ulimit -l): error {code}")
-        self._check_registered(size_bytes)
 
     def exists(self, names: list[str]) -> list[bool]:
         return [code == 1 for code in _checked(self._store.batch_is_exist(names))]

@@ -1,21 +1,27 @@
 """The mooncake:// tier. Membership, placement, replication and eviction are Mooncake's."""
 
+import logging
+import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from vllm_kvplug.errors import ConfigError, TierError
-from vllm_kvplug.sizes import parse_size
+from vllm_kvplug.sizes import format_size, parse_size
 from vllm_kvplug.storage.mooncake.client import ENVIRONMENT, Client, Member
 from vllm_kvplug.storage.record import record_name, spoil
 from vllm_kvplug.storage.remote.address import Address
 from vllm_kvplug.storage.remote.channel import deadline_in
-from vllm_kvplug.storage.remote.driver import Driver, Process
+from vllm_kvplug.storage.remote.driver import START_S, Driver, Process
 from vllm_kvplug.storage.remote.verbs import PORT_OPTIONS, matching_ports
 from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
 from vllm_kvplug.storage.urls import url_options
 
+logger = logging.getLogger(__name__)
+
 _BATCH = 4096
 _MIN_SEGMENT_BYTES = 16 << 20
+_WATCH_S, _LONGEST_REST_S = 0.5, 10.0
 
 
 class Options(NamedTuple):
@@ -42,6 +48,8 @@ class Options(NamedTuple):
             raise ConfigError("mooncake:// takes replicas from 1 to 16")
         if 0 < segment_bytes < _MIN_SEGMENT_BYTES:
             raise ConfigError("mooncake:// takes a segment_size of 0, or of 16MiB or more")
+        if protocol == "rdma" and "MC_FORCE_TCP" in os.environ:
+            raise ConfigError("MC_FORCE_TCP contradicts protocol=rdma: unset it")
         rdma = ports if protocol == "rdma" else None
         return cls(Address.of(url), options.get("host"), rdma, segment_bytes, int(replicas))
 
@@ -59,6 +67,13 @@ class MooncakeTier(Tier):
     def __init__(self, options: Options, memory: Memory) -> None:
         self.name = f"mooncake://{options.master}"
         self._memory = memory
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if options.segment_bytes > host_bytes - memory.size_bytes:
+            raise ConfigError(
+                f"the pool ({format_size(memory.size_bytes)}) and mooncake://'s segment_size "
+                f"({format_size(options.segment_bytes)}) are together more than this host's "
+                f"{format_size(host_bytes)} of memory"
+            )
         devices, environment = None, ENVIRONMENT
         if options.rdma is not None:
             ports = matching_ports(options.rdma)
@@ -77,6 +92,9 @@ class MooncakeTier(Tier):
         except ConfigError:
             self._client.close()
             raise
+        self._closed = threading.Event()
+        if self._lender:
+            threading.Thread(target=self._keep_lending, args=(self._lender,), daemon=True).start()
 
     def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
         return self._call(Process.ask, timeout_s, "exists", _names(ids))
@@ -95,9 +113,22 @@ class MooncakeTier(Tier):
         self._call(Process.ask, timeout_s, "discard", _names(ids))
 
     def close(self) -> None:
+        self._closed.set()
         self._client.close()
         if self._lender:
             self._lender.close()
+
+    def _keep_lending(self, lender: Driver) -> None:
+        """Not left to the next call, because a host that only lends makes none."""
+        rest_s = _WATCH_S
+        while not self._closed.wait(rest_s):
+            try:
+                lender.process(deadline_in(START_S))
+                rest_s = _WATCH_S
+            except TierError as error:
+                if rest_s == _WATCH_S and not self._closed.is_set():
+                    logger.warning("%s: this host lends no memory for now: %s", self.name, error)
+                rest_s = min(2 * rest_s, _LONGEST_REST_S)
 
     def _move(self, timeout_s: float, method: str, records: Sequence[Record]) -> list[Any]:
         names, extents = _names([r.id for r in records]), [r.extents for r in records]
@@ -108,14 +139,9 @@ class MooncakeTier(Tier):
     ) -> list[Any]:
         deadline = deadline_in(timeout_s)
         results: list[Any] = []
-        try:
-            if self._lender:
-                self._lender.revive()
-            for at in range(0, len(columns[0]), _BATCH):
-                batch = (column[at : at + _BATCH] for column in columns)
-                results += how(self._client.process(deadline), deadline, method, *batch) or []
-        except TierError as error:
-            raise TierError(f"{self.name}: {error}") from error
+        for at in range(0, len(columns[0]), _BATCH):
+            batch = (column[at : at + _BATCH] for column in columns)
+            results += how(self._client.process(deadline), deadline, method, *batch) or []
         return results
 
 

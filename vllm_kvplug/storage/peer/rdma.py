@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
 
-from vllm_kvplug.errors import TierError
+from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.peer.slime import Endpoints
 from vllm_kvplug.storage.remote.channel import deadline_in
 from vllm_kvplug.storage.remote.driver import Driver, Process
@@ -20,7 +20,11 @@ _numbers = count()
 
 def start_driver(memory: Memory, options: Mapping[str, str]) -> Driver:
     device, port, link, _ = matching_ports(options)[0]
-    return Driver("the RDMA driver", Endpoints, memory.fd, (device, port, link))
+    driver = Driver("the RDMA driver", Endpoints, memory.fd, (device, port, link))
+    if driver.first_error:  # Starting involves no peer, so the fault is this host's.
+        driver.close()
+        raise ConfigError(f"cannot use the RDMA device {device}: {driver.first_error}")
+    return driver
 
 
 class Endpoint:

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.storage.remote.verbs import require_access
 
 _REGION = "pool"
 _READS_PER_POST = 1024
@@ -27,6 +28,7 @@ class Endpoints:
                 "RDMA needs vllm-kvplug's extra [rdma], and the system's libibverbs1 and "
                 f"libnuma1: {error}"
             ) from error
+        require_access([device])
         try:
             context = dlslime.RDMAContext()
             context.init(device, port, link)
@@ -34,8 +36,8 @@ class Endpoints:
             self._region = self._pool.register_memory_region(address, size_bytes, _REGION)
         except (RuntimeError, ValueError) as error:
             raise ConfigError(
-                f"cannot use the RDMA device {device}: {error}. It needs ibverbs-providers, "
-                "access to /dev/infiniband, and a `ulimit -l` above the pool's size"
+                f"cannot use the RDMA device {device}: {error}. It needs a `ulimit -l` above the "
+                "pool's size"
             ) from error
         # A running worker spins a core. Ours stays stopped, and `read` does its work.
         self._worker = dlslime.RDMAWorker(device, 0)

@@ -77,7 +77,7 @@ class PeerTier(Tier):
         except (OSError, TierError) as error:
             if reader:
                 reader.close()
-            raise TierError(f"{self.name}: {error}") from error
+            raise TierError(str(error)) from error
         with self._lock:
             self._idle_since[reader] = time.monotonic()
         if self._closed.is_set():

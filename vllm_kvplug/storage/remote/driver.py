@@ -103,24 +103,15 @@ class Driver:
         self._lock = threading.Lock()
         self._closed = False
         self._start()
-        if isinstance(error := self._started.exception(), ConfigError):
+        self.first_error = self._started.exception()
+        if isinstance(self.first_error, ConfigError):
             self.close()
-            raise error
-
-    def revive(self) -> Future[Process]:
-        """Start another process in the background, if the last one has ended."""
-        with self._lock:
-            if self._closed:
-                raise TierError(f"{self._name} is closed")
-            if self._started.done() and not self._process.alive:
-                self._process.close()
-                self._start()
-            return self._started
+            raise self.first_error
 
     def process(self, deadline: float) -> Process:
         """A start that outlasts the deadline goes on, for the next caller."""
         try:
-            return self.revive().result(seconds_until(deadline))
+            return self._revive().result(seconds_until(deadline))
         except TimeoutError:
             raise TierError(f"{self._name} was not ready in time") from None
         except (ConfigError, OSError) as error:
@@ -130,6 +121,16 @@ class Driver:
         with self._lock:
             self._closed = True
         self._process.close()
+
+    def _revive(self) -> Future[Process]:
+        """Start another process in the background, if the last one has ended."""
+        with self._lock:
+            if self._closed:
+                raise TierError(f"{self._name} is closed")
+            if self._started.done() and not self._process.alive:
+                self._process.close()
+                self._start()
+            return self._started
 
     def _start(self) -> None:
         self._process = process = self._spawn()

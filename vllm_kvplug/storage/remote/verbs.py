@@ -1,5 +1,6 @@
 """Finds the RDMA ports of this host."""
 
+import ctypes
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from vllm_kvplug.errors import ConfigError
 
 PORT_OPTIONS = ("device", "port", "link")
-_DEVICES = Path("/sys/class/infiniband")
+DEVICES = Path("/sys/class/infiniband")
 _LINK_BY_LAYER = {"InfiniBand": "ib", "Ethernet": "roce"}
 
 
@@ -18,10 +19,10 @@ class VerbsPort(NamedTuple):
     gigabits_per_s: float
 
 
-def active_ports(devices: Path = _DEVICES) -> list[VerbsPort]:
+def active_ports() -> list[VerbsPort]:
     """The fastest come first."""
     ports = []
-    for path in sorted(devices.glob("*/ports/*")):
+    for path in sorted(DEVICES.glob("*/ports/*")):
         try:
             state, layer, rate = (
                 (path / name).read_text().strip() for name in ("state", "link_layer", "rate")
@@ -34,9 +35,9 @@ def active_ports(devices: Path = _DEVICES) -> list[VerbsPort]:
     return sorted(ports, key=lambda port: -port.gigabits_per_s)
 
 
-def matching_ports(options: Mapping[str, str], devices: Path = _DEVICES) -> list[VerbsPort]:
+def matching_ports(options: Mapping[str, str]) -> list[VerbsPort]:
     """The active ports that fit a URL's `PORT_OPTIONS`, each a list with commas. At least one."""
-    ports = active = active_ports(devices)
+    ports = active = active_ports()
     if not active:
         raise ConfigError("RDMA needs an active verbs device, and this host has none; use TCP")
     for option in filter(options.__contains__, PORT_OPTIONS):
@@ -46,3 +47,24 @@ def matching_ports(options: Mapping[str, str], devices: Path = _DEVICES) -> list
                 raise ConfigError(f"no active RDMA port fits {option}={value!r}; there is {have}")
         ports = [port for port in ports if str(getattr(port, option)).lower() in values]
     return ports
+
+
+def require_access(devices: list[str]) -> None:
+    """A container sees its host's ports even when it is not given their devices."""
+    verbs = ctypes.CDLL("libibverbs.so.1")
+    verbs.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p)
+    verbs.ibv_get_device_name.restype = ctypes.c_char_p
+    verbs.ibv_open_device.restype = ctypes.c_void_p
+    count, usable = ctypes.c_int(), set()
+    if listed := verbs.ibv_get_device_list(ctypes.byref(count)):
+        for device in map(ctypes.c_void_p, listed[: count.value]):
+            name = verbs.ibv_get_device_name(device).decode()
+            if name in devices and (context := verbs.ibv_open_device(device)):
+                usable.add(name)
+                verbs.ibv_close_device(ctypes.c_void_p(context))
+        verbs.ibv_free_device_list(listed)
+    if missing := ", ".join(name for name in devices if name not in usable):
+        raise ConfigError(
+            f"cannot open the RDMA device {missing}. It needs ibverbs-providers, and access to "
+            "/dev/infiniband"
+        )
