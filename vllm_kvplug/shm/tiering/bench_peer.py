@@ -4,10 +4,10 @@ import asyncio
 import os
 import secrets
 import socket
-import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from statistics import median
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -28,8 +28,8 @@ from vllm_kvplug.storage.tier import Tier
 from vllm_kvplug.storage.urls import open_tier
 
 _PATIENCE_S = 600.0
-_STREAMS = (1, 4)
-"""A load uses up to four connections, so plain sockets get the better of one and four."""
+_LOAD_STREAMS = 4
+"""The most connections that one load uses."""
 
 
 class PeerSpeeds(NamedTuple):
@@ -39,27 +39,51 @@ class PeerSpeeds(NamedTuple):
     record_bytes: int
     records: int
     socket_gb_per_s: float
+    four_sockets_gb_per_s: float
     first_get_gb_per_s: float
-    """The peer also computes each record's checksum, once."""
+    """The reader also connects, and the peer computes each record's checksum."""
     first_get_vs_socket: float
     get_gb_per_s: float
     get_vs_socket: float
+    get_vs_four_sockets: float
+
+
+class Seconds(NamedTuple):
+    """What one round took to move the same bytes in each way."""
+
+    first_get: float
+    get: float
+    socket: float
+    four_sockets: float
 
 
 def measure(url: str, record_bytes: int, records: int, rounds: int) -> PeerSpeeds:
-    """Both ends run here, so `url` is an address of this host to listen on."""
+    timed = time_rounds(url, record_bytes, records, rounds)
+    rates = Seconds(
+        *(record_bytes * records / 1e9 / median(way) for way in zip(*timed, strict=True))
+    )
+    return PeerSpeeds(
+        url,
+        record_bytes,
+        records,
+        socket_gb_per_s=rates.socket,
+        four_sockets_gb_per_s=rates.four_sockets,
+        first_get_gb_per_s=rates.first_get,
+        first_get_vs_socket=median(one.socket / one.first_get for one in timed),
+        get_gb_per_s=rates.get,
+        get_vs_socket=median(one.socket / one.get for one in timed),
+        get_vs_four_sockets=median(one.four_sockets / one.get for one in timed),
+    )
+
+
+def time_rounds(url: str, record_bytes: int, records: int, rounds: int) -> list[Seconds]:
+    """Both ends run here, so `url` is an address of this host to listen on.
+
+    Replaces this process's peer secret, so that no real peer is admitted meanwhile.
+    """
     os.environ[SECRET_VARIABLE] = secrets.token_hex()
     bench = _Bench(record_bytes, records)
-    seconds = [asyncio.run(bench.round(url)) for _ in range(rounds)]
-
-    def rate(step: str) -> float:
-        return record_bytes * records / 1e9 / statistics.median(one[step] for one in seconds)
-
-    def ratio(step: str) -> float:
-        return statistics.median(one["socket"] / one[step] for one in seconds)
-
-    figures = (rate("socket"), rate("first"), ratio("first"), rate("again"), ratio("again"))
-    return PeerSpeeds(url, record_bytes, records, *figures)
+    return [asyncio.run(bench.round(url)) for _ in range(rounds)]
 
 
 class _Bench:
@@ -71,7 +95,7 @@ class _Bench:
         for memory in (self._source, self._target):
             np.random.default_rng().random(out=np.frombuffer(memory.view, np.float64))
 
-    async def round(self, url: str) -> dict[str, float]:
+    async def round(self, url: str) -> Seconds:
         pool = Pool(self._source.size_bytes)
         session = pool.connect(self._scope)
         granted = session.handle(Reserve(self._chain, 0, [], [0]))
@@ -81,9 +105,9 @@ class _Bench:
         async with offer(pool, self._source, url) as listener:
             bound = urlsplit(url)._replace(netloc=str(listener.address)).geturl()
             with closing(open_tier(bound, self._target)) as tier:
-                seconds = {step: await self._load(tier) for step in ("first", "again")}
+                loads = await self._load(tier), await self._load(tier)
         host = listener.address.host
-        return seconds | {"socket": min(self._send(host, extents, n) for n in _STREAMS)}
+        return Seconds(*loads, *(self._send(host, extents, n) for n in (1, _LOAD_STREAMS)))
 
     async def _load(self, tier: Tier) -> float:
         pool = Pool(self._target.size_bytes)
@@ -116,7 +140,8 @@ class _Bench:
                 near = stack.enter_context(socket.create_connection(server.getsockname()[:2]))
                 far = stack.enter_context(server.accept()[0])
                 jobs += [(send, far, stream), (receive, near, stream)]
-            started_at = time.perf_counter()
-            for job in [threads.submit(*job) for job in jobs]:
-                job.result()
+            for _ in range(2):  # The first pass opens the congestion windows.
+                started_at = time.perf_counter()
+                for running in [threads.submit(*job) for job in jobs]:
+                    running.result()
             return time.perf_counter() - started_at
