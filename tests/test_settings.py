@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.entries import PointKind
-from vllm_kvplug.settings import MAX_CONFIG_BYTES, Settings
+from vllm_kvplug.settings import Settings
+from vllm_kvplug.toml_file import MAX_CONFIG_BYTES
 
 GIB = 1 << 30
 TOML = '# café\n\npool_size = "2GiB"\ngeometry = "k3.toml"\nstorage = ["lmcache+fs:///kv"]\n'
@@ -84,7 +85,10 @@ def test_a_file_is_read_however_it_was_saved_and_yields_to_flags(tmp_path, encod
     ("content", "cause"),
     [
         pytest.param(b"#" * (MAX_CONFIG_BYTES + 1), "over the limit", id="huge"),
-        (b"\n\npool_size = 64GiB", "line 3"),
+        (b"\n\npool_size = 64GiB", "line 3.*needs quotes"),
+        ('pool_size =\N{NO-BREAK SPACE}"1g"'.encode(), "no-break space"),
+        ("pool_size = \u201c1g\u201d".encode(), "left double quotation mark"),
+        (b'```toml\npool_size = "1g"\n```', "Markdown fence"),
         (TOML.encode("cp1252"), "not UTF-8"),
         (b'config = "kvplug.toml"', "cannot name another"),
         pytest.param(b"storage = " + b"[" * 5000, "not valid TOML", id="deep"),

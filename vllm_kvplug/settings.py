@@ -1,10 +1,8 @@
 """The settings, spelled the same in an engine's extra config, a TOML file and `kvplug serve`."""
 
-import codecs
 import difflib
 import os
 import re
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,13 +10,13 @@ from typing import Any, Self
 
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.entries import PointKind
-from vllm_kvplug.sizes import format_size, parse_size, quote, split_quantity
+from vllm_kvplug.sizes import parse_size, quote, split_quantity
 from vllm_kvplug.storage.remote.address import listen_url
 from vllm_kvplug.storage.urls import check_spec
+from vllm_kvplug.toml_file import read_toml
 
-__all__ = ["Settings", "format_size", "parse_size", "read_toml", "split_address"]
+__all__ = ["Settings", "read_toml", "split_address"]
 
-MAX_CONFIG_BYTES = 1 << 20
 MAX_SOCKET_PATH_BYTES = 107
 MIN_POOL_BYTES = 1 << 16
 MAX_TIMEOUT_S = 3600
@@ -74,27 +72,6 @@ def split_address(address: str) -> tuple[str, int]:
     if match is None or int(match[3]) > 65535:
         raise ConfigError("expected HOST:PORT, such as 127.0.0.1:9400")
     return match[1] or match[2], int(match[3])
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """A TOML file as editors save it: with a BOM, in UTF-16, or with any line ending."""
-    name = repr(str(path))
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"cannot read {name}: {error.strerror}") from None
-    if len(data) > MAX_CONFIG_BYTES:
-        raise ConfigError(f"{name} is over the limit of {format_size(MAX_CONFIG_BYTES)}")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return tomllib.loads(
-            re.sub(r"\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig"))
-        )
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{name} is not UTF-8 (at byte {error.start}): save it so") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{name} is not valid TOML: {error}") from None
 
 
 def _read_file(path: Path) -> dict[str, Any]:

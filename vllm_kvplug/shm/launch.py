@@ -11,7 +11,7 @@ from collections.abc import Callable
 from blake3 import blake3
 
 from vllm_kvplug.errors import ConfigError, KVPlugError
-from vllm_kvplug.settings import MAX_CONFIG_BYTES, Settings
+from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.endpoint import (
     START_TIMEOUT_S,
     AlreadyServing,
@@ -19,6 +19,7 @@ from vllm_kvplug.shm.endpoint import (
     log_path,
     open_private,
 )
+from vllm_kvplug.toml_file import MAX_CONFIG_BYTES
 
 IDLE_EXIT_S = 15 * 60
 _MAX_LOG_BYTES = 8 << 20

@@ -10,7 +10,7 @@ import socket
 import threading
 from collections.abc import Callable
 
-from vllm_kvplug.settings import Settings, format_size
+from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.endpoint import claim
 from vllm_kvplug.shm.headroom import SPARE_BYTES, available_bytes, choose_pool_bytes
 from vllm_kvplug.shm.launch import storage_digest
@@ -20,6 +20,7 @@ from vllm_kvplug.shm.peering import offer
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.server import Server, Tiers
 from vllm_kvplug.shm.tiering import open_tiering
+from vllm_kvplug.sizes import format_size
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,49 @@
+"""TOML files as editors save them: with a BOM, in UTF-16, or with any line ending."""
+
+import codecs
+import re
+import tomllib
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.sizes import format_size
+
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    name = repr(str(path))
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {name}: {error.strerror}") from None
+    if len(data) > MAX_CONFIG_BYTES:
+        raise ConfigError(f"{name} is over the limit of {format_size(MAX_CONFIG_BYTES)}")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{name} is not UTF-8 (at byte {error.start}): save it so") from None
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} is not valid TOML: {error}{_hint(text, str(error))}") from None
+
+
+def _hint(text: str, error: str) -> str:
+    """The likely cause. It never repeats the line, which may hold a password."""
+    if not (place := re.search(r"\(at line (\d+), column (\d+)\)$", error)):
+        return ""
+    line, column = text.split("\n")[int(place[1]) - 1], int(place[2]) - 1
+    if not (character := line[column : column + 1]).isascii():
+        return f"; retype the {unicodedata.name(character, 'character').lower()} there"
+    if line.startswith("```"):
+        return "; remove the Markdown fence"
+    if re.match(r"""\s*[\w-]+\s*=\s*[^\s"'\[{]""", line) and error.startswith(
+        ("Invalid value", "Expected newline")
+    ):
+        return '; text needs quotes, as in pool_size = "64GiB"'
+    return ""
