@@ -7,29 +7,18 @@ import shlex
 import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
-import prometheus_client
 import pytest
-import typer
 import yaml
 
-from tests.support.dict_tier import DictTier, TieredPool
-from vllm_kvplug.cli.main import app
-from vllm_kvplug.settings import Settings, parse_size
+from tests.support.commands import options_of
+from tests.support.metrics import pool_samples, vllm_samples
+from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.headroom import choose_pool_bytes
-from vllm_kvplug.shm.metrics import metrics_of
-from vllm_kvplug.shm.stats import Latency
+from vllm_kvplug.sizes import parse_size
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-def options_of(words):
-    program, name, *arguments = words
-    assert Path(program).name == "kvplug"
-    return typer.main.get_command(app).commands[name].make_context(name, arguments).params
 
 
 def test_the_service_runs_the_example_config_in_its_runtime_folder():
@@ -68,40 +57,12 @@ def test_the_sidecar_fits_its_limit_and_shares_its_socket_with_the_engine():
     assert not Settings.parse(transfer["kv_connector_extra_config"]).autostart
 
 
-def pool_families():
-    pool = TieredPool(DictTier())
-    try:
-        stats = pool.stats()
-    finally:
-        pool.close()
-    stats.latencies = {"match": Latency()}
-    return metrics_of(stats)
-
-
-def vllm_families():
-    from vllm_kvplug.engines.vllm.metrics import PromMetrics
-
-    registry = prometheus_client.CollectorRegistry()
-    kinds = (prometheus_client.Gauge, prometheus_client.Counter, prometheus_client.Histogram)
-    made = []
-
-    def make(kind, **options):
-        made.append((kind(registry=registry, **options), options["labelnames"]))
-        return made[-1][0]
-
-    config = SimpleNamespace(kv_transfer_config=None)
-    PromMetrics(config, {kind: partial(make, kind) for kind in kinds}, ["engine"], {0: ["0"]})
-    for metric, labels in made:
-        metric.labels(*labels)
-    return registry.collect()
-
-
 @pytest.mark.parametrize(
-    ("of_vllm", "families"),
-    [(False, pool_families), pytest.param(True, vllm_families, marks=pytest.mark.slow)],
+    ("of_vllm", "samples"),
+    [(False, pool_samples), pytest.param(True, vllm_samples, marks=pytest.mark.slow)],
 )
-def test_the_dashboard_uses_metrics_and_labels_that_exist(of_vllm, families):
-    labels_of = {s.name: set(s.labels) for family in families() for s in family.samples}
+def test_the_dashboard_uses_metrics_and_labels_that_exist(of_vllm, samples):
+    labels_of = samples()
     panels = json.loads((EXAMPLES / "grafana-dashboard.json").read_text())["panels"]
     targets = [t for panel in panels for t in panel["targets"] if ("vllm:" in t["expr"]) == of_vllm]
     assert targets

@@ -5,10 +5,13 @@ import socket
 import subprocess
 from contextlib import closing
 from http.client import HTTPConnection
+from pathlib import Path
 
+import typer
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.pools import KVPLUG
+from vllm_kvplug.cli.main import app
 
 
 def kvplug(*arguments, env=None):
@@ -19,6 +22,13 @@ def kvplug(*arguments, env=None):
         env=os.environ | {"COLUMNS": "400"} | (env or {}),
         timeout=300,
     )
+
+
+def options_of(words):
+    """A command line's options, parsed and not run."""
+    program, name, *arguments = words
+    assert Path(program).name == "kvplug"
+    return typer.main.get_command(app).commands[name].make_context(name, arguments).params
 
 
 def free_address():

@@ -1,0 +1,52 @@
+"""The pages on configuration and operations agree with the code."""
+
+import dataclasses
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import options_of
+from tests.support.metrics import pool_samples, vllm_samples
+from vllm_kvplug import settings, toml_file
+from vllm_kvplug.settings import Settings
+from vllm_kvplug.shm import limits
+from vllm_kvplug.sizes import parse_size
+
+DOCS = Path(__file__).parents[2] / "docs"
+CONFIGURATION = (DOCS / "configuration.md").read_text()
+OPERATIONS = (DOCS / "operations.md").read_text()
+
+
+def test_every_setting_has_a_row_and_the_sample_file_is_valid():
+    rows = set(re.findall(r"^\| `([a-z_]+)` \|", CONFIGURATION, re.MULTILINE))
+    assert rows == {field.name for field in dataclasses.fields(Settings)}
+    (sample,) = re.findall(r"```toml\n(.*?)```", CONFIGURATION, re.DOTALL)
+    assert Settings.parse(tomllib.loads(sample)).lookup_timeout == 0.5
+
+
+def test_the_commands_parse():
+    lines = re.findall(r"^kvplug .*", CONFIGURATION + OPERATIONS, re.MULTILINE)
+    assert lines
+    assert all(options_of(shlex.split(line)) for line in lines)
+
+
+def test_the_stated_limits_are_the_real_ones():
+    stated = re.findall(r"\| (\d.*) \|$", OPERATIONS.partition("## Limits")[2], re.MULTILINE)
+    assert list(map(parse_size, stated)) == [
+        *(limits.MAX_MESSAGE_BYTES, limits.MAX_KEYS, limits.MAX_SLOTS, limits.MAX_OBJECT_BYTES),
+        *(limits.MAX_PARTS, limits.MAX_NAME_CHARACTERS, limits.MAX_CONNECTIONS, limits.MAX_TICKETS),
+        *(limits.MAX_WAITING_REQUESTS, toml_file.MAX_CONFIG_BYTES, settings.MAX_SOCKET_PATH_BYTES),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "samples"),
+    [("kvplug_", pool_samples), pytest.param("vllm:", vllm_samples, marks=pytest.mark.slow)],
+)
+def test_the_metrics_exist(prefix, samples):
+    named = set(re.findall(rf"`({prefix}\w+)`", OPERATIONS))
+    assert named
+    assert named <= samples().keys()
