@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Engines start several times faster from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo soak test-pythons setup lint test test-quick setup-sglang test-sglang
+.PHONY: demo soak test-pythons setup lint test test-quick setup-sglang test-sglang test-rdma
 .NOTPARALLEL:
 
 setup: .venv/.ready .venv-lmcache/.ready .venv/.network-ready
@@ -53,3 +53,6 @@ soak: setup
 test-sglang: setup setup-sglang
 	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/pytest tests/sglang/in_process
 	$(BIN)/pytest tests/sglang
+
+test-rdma: setup
+	scripts/test-rdma.sh
