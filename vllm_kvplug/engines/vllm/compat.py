@@ -17,7 +17,11 @@ logger = logging.getLogger(__name__)
 
 TESTED_VERSIONS = ("0.32", "0.35")
 _NEEDED = (
+    (base, "CacheHitSource"),
+    (base, "KVConnectorHandshakeMetadata"),
     (base, "KVConnectorTransferResults"),
+    (base, "KVConnectorWorkerMetadata"),
+    (base, "SupportsHMA"),
     (base.KVConnectorBase_V1, "bind_kv_cache_manager"),
     (base.KVConnectorBase_V1, "get_loaded_kv_cache_group_ids"),
     (base.KVConnectorBase_V1, "has_pending_push_work"),
@@ -35,10 +39,10 @@ def require_hooks() -> None:
         )
 
 
-def warn_if_untested(version: str = vllm.__version__) -> None:
-    if ".".join(version.split(".")[:2]) not in TESTED_VERSIONS:
+def warn_if_untested() -> None:
+    if ".".join(vllm.__version__.split(".")[:2]) not in TESTED_VERSIONS:
         logger.warning(
-            "kvplug is tested on vLLM %s, not %s", " and ".join(TESTED_VERSIONS), version
+            "kvplug is tested on vLLM %s, not %s", " and ".join(TESTED_VERSIONS), vllm.__version__
         )
 
 

@@ -30,7 +30,7 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        _log_through_vllm()
+        log_through_vllm()
         self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
         self._groups = compat.read_groups(kv_cache_config)
         refuse_unsupported(vllm_config, self._groups)
@@ -59,6 +59,8 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], Introduction]
     ) -> None:
+        if hasattr(self, "_scheduler"):
+            return  # vLLM repeats this on waking. A fresh start would undo `reset_cache`.
         self._scheduler = SchedulerSide(
             self._vllm_config, self._settings, self._groups, self._kv_cache_manager, metadata
         )
@@ -159,7 +161,7 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         """Stores start after the step: CUDA graphs skip per-layer hooks."""
 
 
-def _log_through_vllm() -> None:
+def log_through_vllm() -> None:
     ours, theirs = logging.getLogger("vllm_kvplug"), logging.getLogger("vllm")
     if theirs.handlers and not ours.handlers:
         ours.handlers, ours.propagate = list(theirs.handlers), theirs.propagate

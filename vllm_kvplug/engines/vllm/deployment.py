@@ -1,6 +1,7 @@
 """Joins the workers' introductions into one validated geometry and one namespace."""
 
 import logging
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,9 +10,11 @@ from vllm_kvplug.engines.sharing import host_of
 from vllm_kvplug.engines.vllm.messages import Deployment, Introduction
 from vllm_kvplug.errors import ConfigError, GeometryError
 from vllm_kvplug.models.choose import choose_geometry
+from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.shards import Schema, Shard
 from vllm_kvplug.projection.geometry import Group
 from vllm_kvplug.settings import Settings
+from vllm_kvplug.shm.allocator import slot_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +42,7 @@ def deploy(
         dcp=parallel.decode_context_parallel_size,
         pp=pp,
         kv_cache_dtype=vllm_config.cache_config.cache_dtype,
+        speculative_tokens=vllm_config.num_speculative_tokens,
     )
     schema = Schema.of(geometry, shards)
     hosts: dict[str, list[Introduction]] = {}
@@ -49,8 +53,25 @@ def deploy(
         for host, members in hosts.items()
     }
     leaders = frozenset(min(w.rank for w in members) for members in hosts.values())
+    relayed = list(hosts) != [host_of(settings)]
+    capacity = min(_capacity_tokens(schema, scopes[w.host], w.pool_bytes) for w in workers.values())
     _log(schema)
-    return Deployment(schema, scopes, leaders, relayed=list(hosts) != [host_of(settings)])
+    return Deployment(schema, scopes, leaders, relayed, capacity)
+
+
+def _capacity_tokens(schema: Schema, scope: Scope, pool_bytes: int | None) -> int:
+    """Without this limit a long prompt's chunks would fill the pool, with no point to use them."""
+    chunk_bytes = sum(slot_bytes(part.chunk_bytes) for part in scope.parts if part.local)
+    if pool_bytes is None or not chunk_bytes or not scope.needs_point:
+        return sys.maxsize
+    point_bytes = 0
+    for shard, part in zip(schema.shards, scope.parts, strict=True):
+        if part.local and not part.chunk_bytes:
+            longest = range(shard.group.window_tokens + shard.group.tokens_per_block)
+            point_bytes += slot_bytes(shard.size_bytes(longest))
+    # A point holds up to a chunk's worth of rows too.
+    chunks = (pool_bytes - point_bytes) // chunk_bytes - 1
+    return max(chunks, 0) * scope.chunk_tokens
 
 
 def _merge(index: int, tokens_per_block: int, shards: Sequence[Shard]) -> Group:

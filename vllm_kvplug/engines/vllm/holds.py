@@ -53,6 +53,5 @@ class Holds:
                     ended.append((hold.request, hold.store))
         return ended
 
-    def awaited(self) -> dict[int, int]:
-        """The report that would end every store."""
-        return {store_id: hold.workers_left for store_id, hold in self._holds.items()}
+    def awaited(self) -> list[int]:
+        return list(self._holds)

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import vllm
 from blake3 import blake3
+from vllm.platforms import current_platform
 
 from vllm_kvplug.engines.checkpoints import (
     FORMATS_READ_FROM_THE_CHECKPOINT,
@@ -25,6 +27,12 @@ from vllm_kvplug.prefix.keys import Chain, Extra, Key, derive_key
 logger = logging.getLogger(__name__)
 
 _MEDIA_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs", "video_pruning_rate")
+_LORA_SETTINGS = (
+    "enable_embedding_modules",
+    "enable_tower_connector_lora",
+    "lora_dtype",
+    "target_modules",
+)
 
 
 def model_key(vllm_config: Any) -> Key | None:
@@ -32,46 +40,54 @@ def model_key(vllm_config: Any) -> Key | None:
     model, cache = vllm_config.model_config, vllm_config.cache_config
     models = [each for each in (model, compat.drafter(vllm_config)) if each]
     weights = [_weights(each, vllm_config.load_config) for each in models]
-    if None in weights or getattr(cache, "calculate_kv_scales", False):
+    changes_as_it_runs = (
+        getattr(cache, "calculate_kv_scales", False)
+        or vllm_config.weight_transfer_config is not None
+    )
+    if None in weights or changes_as_it_runs:
         return None
-    device = vllm_config.device_config.device_type
     return derive_key(
         "vllm",
+        vllm.__version__,  # A release may rearrange a state and keep its shape.
         [key.hex() for key in weights if key],
         [_model_settings(each) for each in models],
         vllm_config.load_config.load_format == "mistral",
         cache.cache_dtype,
         vllm_config.parallel_config.tensor_parallel_size,
         compat.lookahead_tokens(vllm_config),
-        # CPU kernels arrange states to suit the processor.
-        _cpu_features() if device == "cpu" else device,
+        _platform(),
     )
 
 
 class Chains:
     """Makes each request's chain under one namespace."""
 
-    def __init__(self, namespace: Key, chunk_tokens: int, lookahead_tokens: int) -> None:
+    def __init__(self, vllm_config: Any, namespace: Key, chunk_tokens: int) -> None:
         self.namespace = namespace
         self._chunk_tokens = chunk_tokens
-        self._lookahead_tokens = lookahead_tokens
+        self._lookahead_tokens = compat.lookahead_tokens(vllm_config)
         self._private = random_key().hex()
-        self._adapters: dict[tuple[int, str], tuple[object, Key]] = {}
+        lora = vllm_config.lora_config
+        self._lora_settings = [str(getattr(lora, name, None)) for name in _LORA_SETTINGS]
+        self._adapters: dict[int, tuple[object, Key]] = {}
 
     def of(self, request: Any) -> Chain:
-        adapter = self._adapter(request.lora_request).hex() if request.lora_request else None
+        lora = request.lora_request
+        adapter = [self._adapter(lora).hex(), self._lora_settings] if lora else None
         root = derive_key(self.namespace.hex(), adapter, request.cache_salt or None)
         extras = [*self._media(request), *self._embeddings(request)]
         tokens = request.all_token_ids
         return Chain(root, tokens, self._chunk_tokens, extras, self._lookahead_tokens)
 
     def _adapter(self, lora: Any) -> Key:
-        identity = (lora.lora_int_id, lora.lora_path)
-        folder = local_folder(lora.lora_path, "adapter_config.json")
-        stamps = _stamps(folder)
-        if identity not in self._adapters or self._adapters[identity][0] != stamps:
-            self._adapters[identity] = stamps, adapter_key(folder) or random_key()
-        return self._adapters[identity][1]
+        number, folder = lora.lora_int_id, local_folder(lora.lora_path, "adapter_config.json")
+        files = lora.lora_path, _stamps(folder)
+        if number not in self._adapters:
+            self._adapters[number] = files, adapter_key(folder) or random_key()
+        elif self._adapters[number][0] != files:
+            # Workers keep adapters by number, so they may or may not have read the new files.
+            self._adapters[number] = files, random_key()
+        return self._adapters[number][1]
 
     def _media(self, request: Any) -> Iterator[Extra]:
         for item in request.mm_features:
@@ -110,6 +126,7 @@ def _model_settings(model: Any) -> str:
     config = without_paths(model.hf_config.to_dict())
     settings = [
         config,
+        model.model_impl,
         model.dtype,
         model.quantization,
         getattr(model, "quantization_config", None),
@@ -120,6 +137,9 @@ def _model_settings(model: Any) -> str:
     return json.dumps(settings, default=str)
 
 
-def _cpu_features() -> list[object]:
+def _platform() -> list[object]:
+    """Vendors differ in their fp8, and CPU kernels arrange states to suit the processor."""
+    if not current_platform.is_cpu():
+        return [current_platform.device_name, str(current_platform.fp8_dtype())]
     amx, bf16 = torch.cpu._is_amx_tile_supported(), torch.cpu._is_avx512_bf16_supported()
     return [torch.backends.cpu.get_cpu_capability(), amx, bf16]

@@ -25,6 +25,8 @@ class Introduction(KVConnectorHandshakeMetadata):
     rank: int
     host: str
     """Equal for workers that share a pool."""
+    pool_bytes: int | None
+    """None if its pool has yet to answer."""
     model_key: Key | None
     shards: tuple[Shard, ...]
 
@@ -40,6 +42,8 @@ class Deployment:
     """The first rank on each host."""
     relayed: bool
     """Whether the leaders put the scheduler's queries to the pools, since it cannot itself."""
+    capacity_tokens: int
+    """The deepest position that every pool has room for, with its resume point."""
 
 
 class Relayed(NamedTuple):

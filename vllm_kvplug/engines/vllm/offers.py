@@ -11,10 +11,10 @@ from vllm.v1.request import RequestStatus
 
 from vllm_kvplug.engines.vllm.admission import Admission
 from vllm_kvplug.engines.vllm.compat import EngineGroup
+from vllm_kvplug.engines.vllm.messages import Deployment
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.prefix.points import boundary_position, branch_position, is_worth_a_point
-from vllm_kvplug.prefix.shards import Schema
 from vllm_kvplug.projection.geometry import GroupKind
 from vllm_kvplug.projection.regions import NULL_BLOCK
 from vllm_kvplug.transfer.jobs import Snapshot, Store, Tables
@@ -26,15 +26,16 @@ Checkpoint = tuple[int, int, int]
 class Offers:
     def __init__(
         self,
-        schema: Schema,
+        deployment: Deployment,
         groups: Sequence[EngineGroup],
         kinds: frozenset[PointKind],
         state_step_tokens: int,
         speculates: bool,
     ) -> None:
         """`state_step_tokens` is the grid on which vLLM can be asked to retain a state."""
-        self._schema = schema
-        self._geometry = geometry = schema.geometry
+        self._schema = deployment.schema
+        self._geometry = geometry = deployment.schema.geometry
+        self._capacity_tokens = deployment.capacity_tokens
         self._groups = groups
         self._kinds = kinds
         self._speculates = speculates
@@ -50,11 +51,13 @@ class Offers:
     def plan(self, admission: Admission, hit: Hit) -> None:
         """After each of the engine's lookups: choose the prompt's resume points."""
         request = admission.request
-        limit = min(request.num_tokens - 1, admission.chain.last_position)
+        limit = min(request.num_tokens - 1, admission.chain.last_position, self._capacity_tokens)
         reused_tokens = max(hit.position, admission.local_tokens)
         branch = branch_position(self._geometry, hit, reused_tokens, self._step_tokens)
         boundary = boundary_position(self._geometry, limit, self._step_tokens)
         wanted = {branch: PointKind.BRANCH} if 0 < branch <= limit else {}
+        if limit == self._capacity_tokens and boundary > reused_tokens:
+            wanted = {boundary: PointKind.BRANCH}  # The prompt's own boundary would not fit.
         if self._states and PointKind.BRANCH in self._kinds:
             # vLLM ends a step there and retains the state. Its own lookup may have done so too.
             junction = max([request.shared_prefix_boundary, *wanted])
@@ -71,6 +74,7 @@ class Offers:
     ) -> Store | None:
         """What can be stored once the prefill step that computes the tokens `step` has run."""
         reached = min(step.stop, admission.prefill_tokens, admission.chain.last_position)
+        reached = min(reached, self._capacity_tokens)
         admission.step_ends.add(step.stop)
         wanted = admission.wanted_points
         if self._states:
@@ -80,7 +84,8 @@ class Offers:
         snapshots = [
             self._snapshot(admission, at, wanted.pop(at, PointKind.BOUNDARY), tables, states)
             for at, states in points.items()
-            if at <= reached
+            # A state after the whole prompt serves no resend, and the request's end is deeper.
+            if at <= reached and at < admission.prefill_tokens
         ]
         return self._store(admission, admission.offered_chunks, reached, tables, snapshots)
 
@@ -97,7 +102,9 @@ class Offers:
             position = min(settled, admission.chain.last_position - 1)
         else:
             position = min(computed, admission.chain.last_position)
-        if position <= 0 or (self._states and (self._speculates or position != computed)):
+        if self._states and (self._speculates or position != computed):
+            return None
+        if not 0 < position <= self._capacity_tokens:
             return None
         position -= position % self._geometry.position_step_tokens
         snapshot = None

@@ -136,7 +136,7 @@ def _orders(layers: list[_Layer], cache_dtype: str, kind: GroupKind) -> list[Ord
     """Each layer's order, or None if the group's blocks cannot be split."""
     if kind is GroupKind.STATE or len({layer.view.shape[2] for layer in layers}) > 1:
         return None
-    orders = []
+    orders: list[Order] = []
     for layer in layers:
         order = listed_order(layer.backend, getattr(layer.module, "kv_cache_dtype", cache_dtype))
         if order is Order.OPAQUE or layer.spec.tokens_per_state != 1:

@@ -39,13 +39,10 @@ class SchedulerSide:
         self._schema = schema = deployment.schema
         self._roles = vllm_config.kv_transfer_config
         self._timeout_s = settings.lookup_timeout
-        self._chains = Chains(
-            namespace_of(schema, (worker.model_key for worker in workers.values())),
-            schema.geometry.chunk_tokens,
-            compat.lookahead_tokens(vllm_config),
-        )
+        namespace = namespace_of(schema, (worker.model_key for worker in workers.values()))
+        self._chains = Chains(vllm_config, namespace, schema.geometry.chunk_tokens)
         self._offers = Offers(
-            schema,
+            deployment,
             groups,
             frozenset(settings.resume_points),
             state_step_tokens(kv_cache_manager, groups),
@@ -154,9 +151,8 @@ class SchedulerSide:
     def settle(self, worker: WorkerSide) -> None:
         """Finish every store on the engine's only worker, with no further step."""
         stores, self._step.stores = self._step.stores, {}
-        worker.start_stores(stores)
-        worker.wait_for_stores()
-        self._end_stores(self._holds.awaited())
+        unfinished = worker.finish_stores(stores)
+        self._end_stores({each: 1 for each in self._holds.awaited() if each not in unfinished})
 
     def reset(self) -> None:
         """The weights may have changed. The pool is shared, so move away rather than wipe it."""

@@ -1,7 +1,7 @@
 """A worker's side: runs the scheduler's loads and stores on this rank's tensors."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from vllm_kvplug.engines.vllm.identity import model_key
 from vllm_kvplug.engines.vllm.messages import Deployment, Introduction, Report, Step
 from vllm_kvplug.engines.vllm.pools import LocalPool, Relay
 from vllm_kvplug.engines.vllm.ranks import read_holdings
+from vllm_kvplug.errors import PoolError
 from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.client import PoolClient
 from vllm_kvplug.transfer.jobs import Store
@@ -42,6 +43,7 @@ class WorkerSide:
         self.introduction = Introduction(
             vllm_config.parallel_config.rank,
             host_of(settings),
+            _pool_bytes(self._first_client),
             model_key(vllm_config),
             tuple(shard for shard, _ in self._held),
         )
@@ -50,6 +52,7 @@ class WorkerSide:
         self._deployed = False
         self._loads: dict[str, Future[Moved]] = {}
         self._stores: dict[int, Future[Moved]] = {}
+        self._due: Collection[int] = ()
         self._moves: list[tuple[str, Moved]] = []
 
     def begin_step(self, step: Step) -> None:
@@ -60,18 +63,19 @@ class WorkerSide:
             self._loads[request_id] = self._mover.load(load)
         if self._relay:
             self._relay.ask(step.queries)
+        self._due = step.stores.keys()
 
     def end_step(self, step: Step) -> None:
-        self.start_stores(step.stores)
+        self._start_stores(step.stores)
+        self._due = ()
         if step.idle and self._loads:
             wait(self._loads.values(), IDLE_WAIT_S, return_when="FIRST_COMPLETED")
 
-    def start_stores(self, stores: Mapping[int, Store]) -> None:
-        for store_id, store in stores.items():
-            self._stores[store_id] = self._mover.store(store)
-
-    def wait_for_stores(self) -> None:
+    def finish_stores(self, more: Mapping[int, Store]) -> Collection[int]:
+        """Wait for these and all earlier ones, except those returned: their step is half run."""
+        self._start_stores(more)
         wait(self._stores.values())
+        return self._due
 
     def take_loads(self) -> dict[str, Moved]:
         return self._take("load", self._loads)
@@ -99,9 +103,20 @@ class WorkerSide:
         if leads and deployment.relayed:
             self._relay = Relay(LocalPool(PoolClient(self._settings, scope)))
 
+    def _start_stores(self, stores: Mapping[int, Store]) -> None:
+        for store_id, store in stores.items():
+            self._stores[store_id] = self._mover.store(store)
+
     def _take(self, direction: str, jobs: dict[Id, Future[Moved]]) -> dict[Id, Moved]:
         done = {job_id: future.result() for job_id, future in jobs.items() if future.done()}
         for job_id, moved in done.items():
             del jobs[job_id]
             self._moves.append((direction, moved))
         return done
+
+
+def _pool_bytes(client: PoolClient) -> int | None:
+    try:
+        return client.memory.size_bytes
+    except PoolError:
+        return None

@@ -1,0 +1,100 @@
+"""The short form of `make test-storm`, and proof that it catches what it is meant to."""
+
+import copy
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from tests.support.rig.workload import BLUEPRINTS, storm
+
+pytestmark = pytest.mark.rig
+
+
+@pytest.mark.parametrize("name", BLUEPRINTS)
+def test_a_random_workload_reads_no_wrong_byte_and_leaks_nothing(name):
+    counts = storm(BLUEPRINTS[name], requests=120)
+    assert sum(count for what, count in counts.items() if what.endswith("hits")) > 0
+
+
+@pytest.fixture
+def caught():
+    """`caught(name, message)` runs a storm that must end in that complaint."""
+    import tests.support.rig.engine  # noqa: F401  Before any of vLLM is imported.
+
+    def caught(name, message, requests=2000):
+        with pytest.raises(AssertionError, match=message):
+            storm(BLUEPRINTS[name], requests)
+
+    return caught
+
+
+def test_a_row_off_by_one_is_caught(caught, monkeypatch):
+    from vllm_kvplug.projection.regions import Projector
+
+    project = Projector.project
+
+    def loads_rotate_each_span(self, table, stored, only=None):
+        region = project(self, table, stored, only)
+        if only is None or not region.spans or (last := region.spans[-1]).rows < 2:
+            return region
+        rest = last._replace(page_row=last.page_row + 1, rows=last.rows - 1)
+        first = last._replace(slot_row=last.slot_row + rest.rows, rows=1)
+        return replace(region, spans=(*region.spans[:-1], rest, first))
+
+    monkeypatch.setattr(Projector, "project", loads_rotate_each_span)
+    caught("hybrid", "wrong rows")
+
+
+@pytest.mark.parametrize("name", ["dense", "mla-hybrid"])
+def test_swapped_ranks_are_caught(caught, monkeypatch, name):
+    from vllm_kvplug.engines.vllm import worker
+
+    read_holdings, ranks = worker.read_holdings, iter([0, 1, 1, 0])
+
+    def second_replica_swaps(config, *args):
+        config = copy.copy(config)
+        config.parallel_config = copy.copy(config.parallel_config)
+        config.parallel_config.rank = next(ranks)
+        return read_holdings(config, *args)
+
+    monkeypatch.setattr(worker, "read_holdings", second_replica_swaps)
+    caught(name, "wrong rows|wrong state")
+
+
+def test_a_stale_state_is_caught(caught, monkeypatch):
+    from vllm_kvplug.engines.vllm.offers import Offers
+
+    snapshot = Offers._snapshot
+
+    def one_token_late(self, admission, position, *args):
+        return snapshot(self, admission, min(position + 1, admission.chain.last_position), *args)
+
+    monkeypatch.setattr(Offers, "_snapshot", one_token_late)
+    caught("recurrent", "wrong state")
+
+
+def test_nan_left_in_a_partly_loaded_block_is_caught(caught, monkeypatch):
+    monkeypatch.setattr("vllm_kvplug.projection.regions.Projector.rest_of_block", lambda *_: ())
+    caught("hybrid", "NaN")
+
+
+def test_a_leaked_block_is_caught(caught, monkeypatch):
+    from vllm_kvplug.engines.vllm.holds import Holds
+
+    hold, calls = Holds.hold, itertools.count()
+
+    def first_holds_one_more(self, *args):
+        if next(calls) == 0:
+            self._block_pool.touch([self._block_pool.blocks[1]])
+        return hold(self, *args)
+
+    monkeypatch.setattr(Holds, "hold", first_holds_one_more)
+    caught("dense", "blocks are still held", requests=5)
+
+
+def test_a_leaked_slot_is_caught(caught, monkeypatch):
+    from vllm_kvplug.shm.protocol import NO_TICKET, Commit
+
+    monkeypatch.setattr("vllm_kvplug.transfer.mover.Commit", lambda _: Commit(NO_TICKET))
+    caught("dense", "slots are still held", requests=5)

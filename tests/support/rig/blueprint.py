@@ -1,0 +1,97 @@
+"""What a simulated engine is made of, as plain data."""
+
+import random
+from dataclasses import dataclass, field, replace
+
+VOCABULARY = 50_000
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str = "attention"
+    """Or "mla", "window" or "state"."""
+    heads: int = 2
+    """KV heads, over all ranks."""
+    dim: int = 8
+    window: int = 0
+    state_shapes: tuple = ((3, 8), (4, 8), (4,))
+    """On one rank. The first tensor has 16-bit elements."""
+    backend: str = "FLASH_ATTN"
+    draft: bool = False
+
+
+ATTENTION = Layer()
+MLA = Layer("mla", heads=1, dim=32, backend="FLASHMLA")
+STATE = Layer("state", backend="GDN_ATTN")
+WINDOW = Layer("window", window=40)
+OPAQUE = Layer(backend="UNLISTED")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    layers: tuple
+    block: int = 16
+    blocks: int = 200
+    kernel_block: int | None = None
+    layout: str = "LBNHC"
+    kv_dtype: str = "auto"
+    state_dtype: str = "float32"
+    checkpoint_alignment: int | None = None
+    """Set where the state kernel can leave a checkpoint in the middle of a step."""
+    tp: int = 1
+    dcp: int = 1
+    interleave: int = 1
+    pp: int = 1
+    speculation: str | None = None
+    """One of "ngram", "eagle", "mtp" and "multi-mtp"."""
+    role: str | None = "kv_both"
+    """None for no connector."""
+    weights: int = 0
+    args: dict = field(default_factory=dict)
+    """For vLLM's `EngineArgs`."""
+    settings: dict = field(default_factory=lambda: {"chunk_tokens": 32})
+
+    def but(self, **changes):
+        """A copy with other fields. Any other keyword is one more engine argument."""
+        ours = {name: changes.pop(name) for name in list(changes) if name in vars(self)}
+        return replace(self, **ours | {"args": self.args | changes})
+
+    def with_settings(self, **settings):
+        return replace(self, settings=self.settings | settings)
+
+    @property
+    def all_layers(self):
+        """With the drafter's, which is shaped like the model's last attention layer."""
+        if self.speculation in (None, "ngram"):
+            return self.layers
+        last = next(layer for layer in reversed(self.layers) if layer.kind in ("attention", "mla"))
+        return (*self.layers, replace(last, draft=True))
+
+    @property
+    def has_states(self):
+        return any(layer.kind == "state" for layer in self.layers)
+
+
+DENSE = Blueprint((ATTENTION, ATTENTION))
+WINDOWED = Blueprint((WINDOW, ATTENTION))
+HYBRID = Blueprint((STATE, STATE, ATTENTION), block=48)
+RECURRENT = Blueprint((STATE, STATE), block=48)
+MLA_HYBRID = Blueprint((STATE, MLA), tp=2, dcp=2, block=32)
+
+_KDA = Layer("state", state_shapes=((3, 4608), (12, 128, 128)), backend="GDN_ATTN")
+KIMI_K3 = Blueprint(
+    # One of the model's 24 attention layers, and one of the 23 in each group of states.
+    (_KDA, _KDA, _KDA, replace(MLA, dim=576)),
+    block=1536,
+    blocks=32,
+    kv_dtype="fp8",
+    tp=8,
+    dcp=8,
+    args={"max_model_len": 81_920, "max_num_batched_tokens": 16_384},
+    settings={"chunk_tokens": 1536},
+)
+
+
+def tokens(count, seed=0):
+    """Prompts with one seed are prefixes of each other."""
+    return random.Random(seed).choices(range(10, VOCABULARY), k=count)

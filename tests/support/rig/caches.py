@@ -1,0 +1,77 @@
+"""One layer's cache on one rank: what it should hold, and where. Shares no code with kvplug."""
+
+import numpy as np
+import torch
+
+POISON = np.uint64(2**64 - 1)
+"""NaN in every float format. It fills each block that the engine has just allocated."""
+
+
+class WrongBytes(AssertionError):
+    """The model would have read what it never computed."""
+
+
+class LayerCache:
+    """A row holds a digest of the tokens up to its own, times a number for each of its words."""
+
+    def __init__(self, blueprint, index, group, tp_rank, view, blocks):
+        self.layer = layer = blueprint.all_layers[index]
+        self.group = group
+        self._name = f"layer {index} ({layer.kind}) of rank {tp_rank}"
+        self.words = view.view(torch.int64).numpy().view(np.uint64)
+        self._blocks = view.view(torch.int64).unflatten(0, (blocks, -1)).numpy().view(np.uint64)
+        _, heads, self._page_rows, words = self.words.shape
+        self._block_rows = blueprint.block
+        self._dcp, self._interleave = blueprint.dcp, blueprint.interleave
+        self._dcp_rank = tp_rank % blueprint.dcp
+        # Ranks beyond the number of heads repeat them. Each rank has a state of its own.
+        shard = tp_rank if layer.kind == "state" else tp_rank * layer.heads // blueprint.tp
+        random = np.random.default_rng([index, shard, blueprint.tp])
+        self._factors = random.integers(2**63, size=(heads, words), dtype=np.uint64) * 2 + 1
+
+    def fill_blocks(self, blocks, word):
+        self._blocks[blocks] = word
+
+    def copy_block(self, source, target):
+        self._blocks[target] = self._blocks[source]
+
+    def is_poison(self, block):
+        return bool((self._blocks[block] == POISON).all())
+
+    def write_state(self, block, digest):
+        self.words[block, :, 0] = digest * self._factors
+
+    def check_state(self, block, digest, position):
+        if not np.array_equal(self.words[block, :, 0], digest * self._factors):
+            raise WrongBytes(f"{self._name} has a wrong state at {position}, in block {block}")
+
+    def write_rows(self, table, start, digests):
+        tokens, pages, rows = self._place(table, start, start + len(digests))
+        self.words[pages, :, rows] = digests[tokens - start, None, None] * self._factors
+
+    def check_rows(self, table, start, digests):
+        tokens, pages, rows = self._place(table, start, start + len(digests))
+        wrong = self.words[pages, :, rows] != digests[tokens - start, None, None] * self._factors
+        if wrong.any():
+            tokens = tokens[wrong.any(axis=(1, 2))]
+            raise WrongBytes(f"{self._name} has {len(tokens)} wrong rows, from token {tokens[0]}")
+
+    def check_rest_of_block(self, table, position):
+        """Kernels read whole pages, and a NaN spreads even from a masked row."""
+        stop = position + -position % (self._block_rows * self._dcp)
+        _, pages, rows = self._place(table, position, stop)
+        if (self.words[pages, :, rows] == POISON).any():
+            raise WrongBytes(f"{self._name} has NaN after token {position}")
+
+    def _place(self, table, start, stop):
+        """Those of the tokens that this rank holds, and each one's page and row."""
+        tokens = held = np.arange(start, stop)
+        if self._dcp > 1:
+            tokens = tokens[tokens // self._interleave % self._dcp == self._dcp_rank]
+            turns = tokens // (self._interleave * self._dcp)
+            held = turns * self._interleave + tokens % self._interleave
+        columns, rows = np.divmod(held, self._block_rows)
+        pages, rows = np.divmod(table[columns] * self._block_rows + rows, self._page_rows)
+        if self.layer.backend == "UNLISTED":
+            rows = self._page_rows - 1 - rows  # Its shape is not the truth.
+        return tokens, pages, rows

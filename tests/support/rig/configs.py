@@ -1,0 +1,170 @@
+"""A blueprint in vLLM's own terms: a checkpoint, an engine config and cache specs."""
+
+import json
+import os
+from dataclasses import replace
+
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+os.environ["VLLM_NO_USAGE_STATS"] = os.environ["HF_HUB_OFFLINE"] = "1"
+
+import numpy as np
+import torch
+import vllm.config.vllm
+from safetensors.numpy import save_file
+from vllm import EngineArgs, ModelRegistry
+from vllm.config import KVTransferConfig
+from vllm.platforms import current_platform
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
+
+from tests.support.rig.blueprint import VOCABULARY
+
+DRAFT_TOKENS = 3
+_SPECS_NAME_THEIR_MANAGER = hasattr(specs, "KVCacheLayerConfig")
+
+
+class _NeverRun(torch.nn.Module):
+    """All that vLLM asks of a model class while it builds a config."""
+
+    supports_pp = supports_lora = True
+    make_empty_intermediate_tensors = embedding_modules = packed_modules_mapping = None
+
+    def __init__(self, vllm_config, prefix=""): ...
+    def embed_input_ids(self, input_ids): ...
+    def forward(self, input_ids, positions, intermediate_tensors=None): ...
+    def compute_logits(self, hidden_states): ...
+
+
+for _name in ("MiMoForCausalLM", "EagleMiMoMTPModel", "MiMoMTPModel"):
+    ModelRegistry.register_model(_name, _NeverRun)
+# The CPU platform would turn off async scheduling and choose block sizes for its own kernels.
+type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)
+vllm.config.vllm.HAS_TRITON = True  # So that it schedules for the model runner that GPUs get.
+
+
+def save_snapshot(root, weights, config_name, config):
+    """Laid out as the Hub's cache is, so that it counts as older than this process."""
+    folder = root / "snapshots" / f"{weights:040x}"
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({"weight": np.array([weights])}, folder / "model.safetensors")
+    (folder / config_name).write_text(json.dumps(config))
+    return folder
+
+
+def engine_config(blueprint, root, executor_class, settings):
+    model = str(save_snapshot(root, blueprint.weights, "config.json", _hf_config(blueprint)))
+    transfer = blueprint.role and KVTransferConfig(
+        kv_connector="KVPlugConnector", kv_role=blueprint.role, kv_connector_extra_config=settings
+    )
+    args = {
+        "model": model,
+        "skip_tokenizer_init": True,
+        "enforce_eager": True,
+        "max_model_len": 1024,
+        "max_num_batched_tokens": 2048,
+        "max_num_seqs": 16,
+        "enable_prefix_caching": True,
+        "async_scheduling": False,
+        "block_size": blueprint.block,
+        "num_gpu_blocks_override": blueprint.blocks,
+        "kv_cache_dtype": blueprint.kv_dtype,
+        "tensor_parallel_size": blueprint.tp,
+        "pipeline_parallel_size": blueprint.pp,
+        "distributed_executor_backend": executor_class,
+        "speculative_config": _speculative_config(blueprint.speculation, model),
+        "kv_transfer_config": transfer,
+    }
+    config = EngineArgs(**args | blueprint.args).create_engine_config()
+    # vLLM derives these from a model's class, and the simulated model has none.
+    config.parallel_config.decode_context_parallel_size = blueprint.dcp
+    config.parallel_config.cp_kv_cache_interleave_size = blueprint.interleave
+    cache = config.cache_config
+    cache.kv_cache_layout = blueprint.layout
+    if blueprint.has_states:
+        caching = cache.enable_prefix_caching
+        cache.mamba_block_size = blueprint.block if caching else config.model_config.max_model_len
+        if not _SPECS_NAME_THEIR_MANAGER:
+            cache.mamba_cache_mode = "align" if caching else "none"
+    return config
+
+
+def layer_spec(blueprint, config, layer):
+    """What a worker tells the engine about one layer."""
+    if layer.kind == "state":
+        return _state_spec(blueprint, config, layer)
+    fields = _attention_fields(blueprint, layer)
+    window = {"sliding_window": layer.window} if layer.kind == "window" else {}
+    if not _SPECS_NAME_THEIR_MANAGER:
+        plain = specs.SlidingWindowSpec if window else specs.FullAttentionSpec
+        return (specs.MLAAttentionSpec if layer.kind == "mla" else plain)(**fields, **window)
+    spec = (specs.MLAAttentionSpec if layer.kind == "mla" else specs.AttentionSpec)(**fields)
+    manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
+    return replace(manager.layer_config(spec, **window), is_draft=layer.draft)
+
+
+def chunked_local_spec(blueprint, layer):
+    """A kind of cache that the connector does not know."""
+    fields = _attention_fields(blueprint, layer)
+    if not _SPECS_NAME_THEIR_MANAGER:
+        return specs.ChunkedLocalAttentionSpec(**fields, attention_chunk_size=layer.window)
+    manager = managers.ChunkedLocalAttentionManager
+    return manager.layer_config(specs.AttentionSpec(**fields), attention_chunk_size=layer.window)
+
+
+def _attention_fields(blueprint, layer):
+    return {
+        "block_size": blueprint.block,
+        "num_kv_heads": max(layer.heads // blueprint.tp, 1),
+        "head_size": layer.dim,
+        "dtype": torch.bfloat16 if blueprint.kv_dtype == "auto" else torch.uint8,
+        "max_tp_shards": 1 if layer.kind == "mla" else None,
+    }
+
+
+def _state_spec(blueprint, config, layer):
+    others = [layer_spec(blueprint, config, x) for x in blueprint.layers if x.kind != "state"]
+    pages = [getattr(other, "spec", other).page_size_bytes for other in others]
+    more_dtypes = [getattr(torch, blueprint.state_dtype)] * (len(layer.state_shapes) - 1)
+    fields = {
+        "block_size": config.cache_config.mamba_block_size,
+        "shapes": layer.state_shapes,
+        "dtypes": (torch.bfloat16, *more_dtypes),
+        "page_size_padded": max(pages, default=None),
+    }
+    policy = {
+        "num_speculative_blocks": config.num_speculative_tokens,
+        "num_prefill_checkpoint_blocks": int(blueprint.checkpoint_alignment is not None),
+        "prefill_checkpoint_alignment": blueprint.checkpoint_alignment,
+    }
+    cache = config.cache_config
+    if not _SPECS_NAME_THEIR_MANAGER:
+        return specs.MambaSpec(**fields, **policy, mamba_cache_mode=cache.mamba_cache_mode)
+    return managers.MambaManager.layer_config(
+        specs.MambaSpec(**fields), **policy, enable_prefix_caching=cache.enable_prefix_caching
+    )
+
+
+def _hf_config(blueprint):
+    return {
+        "architectures": ["MiMoForCausalLM"],  # A family that has MTP layers.
+        "model_type": "qwen2",
+        "dtype": "bfloat16",
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "num_hidden_layers": len(blueprint.layers),
+        "num_attention_heads": 8,
+        "num_key_value_heads": max(layer.heads for layer in blueprint.layers),
+        "num_nextn_predict_layers": DRAFT_TOKENS if blueprint.speculation == "multi-mtp" else 1,
+        "max_position_embeddings": 1 << 18,
+    }
+
+
+def _speculative_config(speculation, model):
+    methods = {
+        "ngram": {"method": "ngram", "prompt_lookup_max": 3},
+        "eagle": {"method": "eagle", "model": model},
+        "mtp": {"method": "mtp"},
+        "multi-mtp": {"method": "mtp"},
+    }
+    return speculation and methods[speculation] | {"num_speculative_tokens": DRAFT_TOKENS}

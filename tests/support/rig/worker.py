@@ -1,0 +1,125 @@
+"""One rank: vLLM's own cache tensors and connector driver, with no model runner."""
+
+import copy
+import pickle
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector, KVConnector
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from tests.support.rig import configs
+from tests.support.rig.caches import POISON, LayerCache
+from tests.support.rig.copier import GatedCopier
+
+_CPU = torch.device("cpu")
+
+
+def over_the_wire(message):
+    return pickle.loads(pickle.dumps(message))
+
+
+class Worker:
+    """Its public methods are those that vLLM's executors call by name."""
+
+    def __init__(self, blueprint, config, rank, socket):
+        self._blueprint = blueprint
+        self._stage, self._tp_rank = divmod(rank, blueprint.tp)
+        per_stage = len(blueprint.layers) // blueprint.pp
+        self._layers = {
+            f"model.layers.{index}.mixer": index
+            for index in range(len(blueprint.all_layers))
+            if min(index // per_stage, blueprint.pp - 1) == self._stage
+        }
+        self._config = _own_copy(config, "parallel_config", "compilation_config")
+        self._config.parallel_config.rank = rank
+        self._config.compilation_config.static_forward_context = {
+            name: _module(blueprint.all_layers[index]) for name, index in self._layers.items()
+        }
+        if transfer := copy.copy(config.kv_transfer_config):
+            settings = transfer.kv_connector_extra_config | {"socket": str(socket)}
+            transfer.kv_connector_extra_config = settings
+            self._config.kv_transfer_config = transfer
+        self.copier = GatedCopier(_CPU)
+        self.connector, self.driver, self.caches = None, KVConnector(), []
+
+    def get_kv_cache_spec(self):
+        blueprint = self._blueprint
+        layers = {name: blueprint.all_layers[index] for name, index in self._layers.items()}
+        return {name: configs.layer_spec(blueprint, self._config, x) for name, x in layers.items()}
+
+    get_kv_cache_layer_configs = get_kv_cache_spec
+
+    def get_supported_kv_cache_layouts(self):
+        return [self._blueprint.layout]
+
+    def determine_available_memory(self):
+        return 1 << 40  # The blueprint fixes the number of blocks.
+
+    def initialize_from_config(self, cache_configs):
+        blueprint = self._blueprint
+        cache_config = cache_configs[self._config.parallel_config.rank]
+        groups = cache_config.kv_cache_groups
+        group_of = {name: at for at, group in enumerate(groups) for name in group.layer_names}
+        kernel_blocks = [None] * len(groups)
+        for name, index in self._layers.items():
+            if blueprint.all_layers[index].kind != "state":
+                kernel_blocks[group_of[name]] = blueprint.kernel_block
+        views = allocate_kv_cache(
+            cache_config, _CPU, KVCacheLayout[blueprint.layout], kernel_blocks
+        )
+        self.caches = [
+            LayerCache(blueprint, i, group_of[n], self._tp_rank, views[n], cache_config.num_blocks)
+            for n, i in self._layers.items()
+        ]
+        self.sleep()
+        if self._config.kv_transfer_config:
+            self._connect(cache_config, views)
+
+    def get_kv_connector_handshake_metadata(self):
+        introduction = self.connector.get_handshake_metadata()
+        return {(self._stage, self._tp_rank): over_the_wire(introduction)}
+
+    def compile_or_warm_up_model(self):
+        return SimpleNamespace(language_model=0, encoder=0)
+
+    def sleep(self, level=1):
+        for cache in self.caches:
+            cache.fill_blocks(slice(None), POISON)
+
+    def shutdown(self):
+        self.copier.open()
+        if self.connector:
+            self.connector.shutdown()
+        self.connector, self.driver, self.caches = None, None, []
+
+    def _nothing_to_do(self, *args, **kwargs): ...
+
+    set_kv_cache_layout = notify_kv_cache_ready = synchronize_device = _nothing_to_do
+    reset_mm_cache = reset_encoder_cache = wake_up = _nothing_to_do
+
+    def _connect(self, cache_config, views):
+        role = KVConnectorRole.WORKER
+        self.connector = KVConnectorFactory.create_connector(self._config, role, cache_config)
+        with (
+            mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
+            mock.patch("vllm_kvplug.engines.vllm.worker.copier_for", return_value=self.copier),
+        ):
+            self.driver = ActiveKVConnector(self._config, views)
+
+
+def _own_copy(config, *parts):
+    config = copy.copy(config)
+    for part in parts:
+        setattr(config, part, copy.copy(getattr(config, part)))
+    return config
+
+
+def _module(layer):
+    backend = SimpleNamespace(get_name=lambda: layer.backend)
+    return SimpleNamespace(get_attn_backend=lambda: backend)

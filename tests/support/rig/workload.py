@@ -1,0 +1,144 @@
+"""A seeded storm of requests on two replicas that share a small pool.
+
+`python -m tests.support.rig.workload REQUESTS [SEED]` spreads that many over every blueprint.
+"""
+
+import contextlib
+import random
+import sys
+from collections import Counter
+
+from tests.support.pools import PoolProcess
+from tests.support.rig.blueprint import (
+    ATTENTION,
+    DENSE,
+    HYBRID,
+    MLA_HYBRID,
+    OPAQUE,
+    RECURRENT,
+    STATE,
+    WINDOW,
+    WINDOWED,
+    tokens,
+)
+
+POOL_SIZE = "1MiB"
+_MAX_PROMPT_TOKENS = 330
+_IN_FLIGHT = 14
+_TIGHT = {"max_model_len": 400, "max_num_batched_tokens": 128, "max_num_seqs": 8}
+_FINE = {"prefix_match_unit": 16, "enable_mamba_shared_prefix_checkpoint": True}
+
+BLUEPRINTS = {
+    name: blueprint.but(**_TIGHT)
+    for name, blueprint in {
+        "dense": DENSE.but(blocks=48, tp=2, async_scheduling=True),
+        "window": WINDOWED.but(blocks=64, pp=2, layers=(WINDOW, ATTENTION) * 2),
+        "hybrid": HYBRID.but(blocks=26, async_scheduling=True, **_FINE),
+        "mla-hybrid": MLA_HYBRID.but(blocks=18, interleave=4),
+        "checkpoints": HYBRID.but(blocks=30, checkpoint_alignment=16, **_FINE),
+        "mtp": HYBRID.but(blocks=48, speculation="mtp", async_scheduling=True),
+        "ngram": WINDOWED.but(blocks=64, speculation="ngram"),
+        "multi-mtp": DENSE.but(blocks=48, speculation="multi-mtp"),
+        "three-kinds": HYBRID.but(blocks=32, layers=(STATE, WINDOW, ATTENTION)),
+        "opaque": DENSE.but(blocks=48, layers=(OPAQUE,), scheduling_policy="priority"),
+        "recurrent": RECURRENT.but(blocks=12, enable_prefix_caching=False),
+        "pipeline": HYBRID.but(
+            blocks=22, pp=2, layers=(STATE, ATTENTION) * 2, async_scheduling=True
+        ),
+    }.items()
+}
+
+
+class Storm:
+    def __init__(self, engines, seed):
+        self._engines = engines
+        self._random = random.Random(seed)
+        self._texts = [tokens(count, seed=count) for count in (70, 130, 200)]
+        self._running = []
+        self.counts = Counter()
+
+    def run(self, requests):
+        """Raises at the first wrong byte, and if anything is still held at the end."""
+        while self.counts["requests"] < requests:
+            if len(self._running) < _IN_FLIGHT:
+                self._submit()
+            for engine in self._engines:
+                self._disturb(engine)
+                engine.step()
+            self._collect()
+        for engine in self._engines:
+            engine.finish()
+        self._collect()
+        assert not self._running, "a request was lost"
+        for engine in self._engines:
+            engine.audit()
+            self.counts["layer reads checked"] += engine.model.checks
+            self.counts["failed loads"] += engine.figures["misses load_failed"]
+            for name, value in engine.figures.items():
+                if name.startswith("hits"):
+                    self.counts[f"{name.split()[-1]} hits"] += value
+        self.counts["evictions"] = self._engines[0].pools[0].stats().counters.evictions
+        return self.counts
+
+    def _submit(self):
+        rng = self._random
+        text = rng.choice(self._texts[:3] + self._texts[-20:])
+        if rng.random() < 0.3 or len(text) > _MAX_PROMPT_TOKENS - 60:
+            text = text[: rng.randint(1, min(len(text), _MAX_PROMPT_TOKENS - 60))]
+        # A resend, a prompt that ends on the grid, or something new.
+        more = rng.choice([0, -len(text) % 48, 1 + -len(text) % 48, 1, *rng.sample(range(60), 3)])
+        prompt, max_tokens = text + tokens(more, rng.random()), rng.choice([1, 2, 5, 12, 30, 60])
+        engine = rng.choice(self._engines)
+        job = engine.submit(
+            prompt,
+            max_tokens,
+            stop_after=rng.choice([None, rng.randint(1, max_tokens)]),
+            cache_salt=rng.choice([None] * 9 + ["tenant"]),
+            priority=rng.randrange(3),
+        )
+        self._running.append((engine, job))
+        self._texts.append(prompt)
+        self.counts["requests"] += 1
+
+    def _disturb(self, engine):
+        rng = self._random
+        for copier in engine.copiers:
+            for gate in (copier.loads, copier.stores):
+                if rng.random() < (0.04 if gate.is_set() else 0.3):
+                    (gate.clear if gate.is_set() else gate.set)()
+        if rng.random() < 0.015:
+            rng.choice(engine.copiers).loads_to_fail = 1
+        if rng.random() < 0.02 and engine.scheduler.running:
+            engine.preempt()
+        if rng.random() < 0.02 and (jobs := [job for e, job in self._running if e is engine]):
+            engine.abort(rng.choice(jobs))
+            self.counts["aborts"] += 1
+
+    def _collect(self):
+        for _, job in self._running:
+            if job.finished:
+                self._texts.append(job.text)
+                self.counts["preemptions"] += len(job.starts[1:])
+        self._running = [(engine, job) for engine, job in self._running if not job.finished]
+
+
+def storm(blueprint, requests, seed=0):
+    from tests.support.rig.engine import Engine
+
+    with contextlib.ExitStack() as stack:
+        pool = stack.enter_context(PoolProcess(size=POOL_SIZE))
+        engines = [stack.enter_context(Engine(blueprint, pool)) for _ in range(2)]
+        return Storm(engines, seed).run(requests)
+
+
+def main(requests, seed=0):
+    total = Counter()
+    for index, (name, blueprint) in enumerate(BLUEPRINTS.items()):
+        counts = storm(blueprint, len(range(index, requests, len(BLUEPRINTS))), seed + index)
+        print(f"{name}: {dict(counts)}", flush=True)
+        total += counts
+    print(f"No wrong byte was read, and nothing leaked: {dict(total)}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
