@@ -3,10 +3,10 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Engines start several times faster from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo soak test-pythons setup lint test test-quick setup-sglang test-sglang test-rdma
+.PHONY: demo soak test-pythons setup lint test test-quick setup-sglang test-sglang test-rdma test-rig test-storm
 .NOTPARALLEL:
 
-setup: .venv/.ready .venv-lmcache/.ready .venv/.network-ready
+setup: .venv/.ready .venv-lmcache/.ready .venv/.network-ready .venv-vllm35/.ready
 
 .venv/.ready: pyproject.toml scripts/setup-vllm.sh
 	scripts/setup-vllm.sh
@@ -19,6 +19,10 @@ setup: .venv/.ready .venv-lmcache/.ready .venv/.network-ready
 
 .venv/.network-ready: .venv/.ready scripts/setup-network.sh
 	scripts/setup-network.sh
+	touch $@
+
+.venv-vllm35/.ready: .venv/.ready scripts/setup-vllm35.sh
+	scripts/setup-vllm35.sh
 	touch $@
 
 demo: .venv/.ready
@@ -39,8 +43,18 @@ lint: setup
 test-quick: setup
 	$(BIN)/pytest -m "not (slow or engine or rig or sglang or rdma or gpu)"
 
-test: setup
-	$(BIN)/pytest -m "not (sglang or rdma)"
+test: setup test-rig
+	$(BIN)/pytest -m "not (rig or sglang or rdma)"
+
+# vLLM's real scheduler over a simulated model, on 0.32 and then on 0.35.
+test-rig: .venv/.ready .venv-vllm35/.ready
+	$(BIN)/pytest tests/rig -m rig
+	PYTHONPATH=.venv-vllm35 $(BIN)/pytest tests/rig -m rig
+
+# `make test-rig` runs a short form of it.
+test-storm: .venv/.ready .venv-vllm35/.ready
+	$(BIN)/python -m tests.support.rig.workload 10000
+	PYTHONPATH=.venv-vllm35 $(BIN)/python -m tests.support.rig.workload 10000
 
 # The pool and the commands with no engine, on each Python that they support.
 test-pythons: .venv/.ready
