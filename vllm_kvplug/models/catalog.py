@@ -14,8 +14,8 @@ import msgspec
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.derive import derive
 from vllm_kvplug.models.shape import Model, State, Table
-from vllm_kvplug.settings import read_toml
 from vllm_kvplug.sizes import format_size
+from vllm_kvplug.toml_file import read_toml
 
 BUNDLED_FOLDER = Path(__file__).parent
 MAX_JSON_BYTES = 16 << 20
