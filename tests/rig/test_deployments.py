@@ -147,8 +147,13 @@ def test_each_rank_stores_its_state_and_mla_is_stored_once(start, shared_pool):
     assert engine.run(first.text).reused == 70
 
 
-def test_an_unlisted_layout_is_cached_in_whole_blocks(start):
-    engine = start(DENSE.but(layers=(OPAQUE, ATTENTION)))
+@pytest.mark.parametrize(
+    "how",
+    [{}, {"pp": 2}, {"kernel_block": 4}, {"block": 8, "blocks": 300, "tp": 4, "dcp": 2}],
+    ids=["one-rank", "one-stage", "kernel-blocks", "dcp"],
+)
+def test_an_unlisted_layout_is_cached_in_whole_blocks(start, how):
+    engine = start(DENSE.but(layers=(OPAQUE, ATTENTION), **how))
     engine.run(tokens(40))
     assert engine.run(tokens(60)).reused == 32
     assert engine.run(tokens(60)).reused == 48

@@ -8,7 +8,7 @@ from tests.support.rig.blueprint import DENSE, HYBRID, WINDOWED, tokens
 pytestmark = pytest.mark.rig
 
 PROMPT = tokens(200)
-IMPATIENT = HYBRID.but(tp=2).with_settings(lookup_timeout=0.05, pool_timeout=0.05)
+IMPATIENT = HYBRID.but(tp=2).with_settings(lookup_timeout=0.1, pool_timeout=0.1)
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
@@ -62,10 +62,11 @@ def test_entries_lost_between_lookup_and_load_are_recomputed(own_pool, start):
 @pytest.mark.parametrize("hosts", [1, 2])
 @pytest.mark.parametrize(("fault", "repair"), [("kill", "start"), ("freeze", "thaw")])
 def test_requests_finish_and_blocks_come_back_without_the_pool(
-    own_pool, start, hosts, fault, repair
+    own_pool, start, caplog, hosts, fault, repair
 ):
     pools = [own_pool() for _ in range(hosts)]
     engine = start(IMPATIENT, *pools)
+    caplog.set_level("ERROR", "vllm_kvplug")  # Captured warnings would keep requests alive.
     engine.run(PROMPT)
     getattr(pools[-1], fault)()
     try:

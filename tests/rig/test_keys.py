@@ -4,10 +4,13 @@ import hashlib
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+from tests.support.pools import wait_until
 from tests.support.rig.blueprint import DENSE, HYBRID, tokens
+from vllm_kvplug.prefix import keys
 
 pytestmark = pytest.mark.rig
 
@@ -134,3 +137,16 @@ def test_prompt_embeddings_hit_up_to_the_chunk_where_they_differ(start):
     assert engine.run(placeholders, prompt_embeds=embeds).reused == 99
     assert engine.run(placeholders, prompt_embeds=other).reused == 64
     assert engine.run(placeholders).reused == 0
+
+
+def test_a_repeated_lookup_hashes_nothing_again(start):
+    engine = start(HYBRID)
+    engine.run(PROMPT)
+    request = engine.scheduler.requests[engine.submit(PROMPT).id]
+    look_up = engine.scheduler.connector.get_num_new_matched_tokens
+    with mock.patch.object(keys, "blake3", wraps=keys.blake3) as hasher:
+        assert wait_until(lambda: look_up(request, 0)[0]) == 96
+        assert hasher.called
+        hasher.reset_mock()
+        assert look_up(request, 0) == (96, True)
+        assert not hasher.called

@@ -31,7 +31,6 @@ def test_a_wrong_configuration_is_refused(start, blueprint, message):
         ("parallel_config", "distributed_executor_backend", "external_launcher", "every rank"),
         ("parallel_config", "prefill_context_parallel_size", 2, "context-parallel-size 1"),
         ("model_config.hf_config", "is_causal", False, "attend to later ones"),
-        ("cache_config", "use_replayssm", True, "replayssm"),
     ],
 )
 def test_an_engine_that_cannot_be_resumed_is_refused(start, part, name, value, message):

@@ -19,8 +19,9 @@ def namespace_of(schema: Schema, model_keys: Iterable[Key | None]) -> Key:
     models = sorted({key.hex() if key else "" for key in model_keys})
     if "" in models:
         logger.warning(
-            "kvplug cannot tell which weights were loaded (dummy, streamed, or changed on disk "
-            "since start-up), so no other engine or later run will reuse this one's cache"
+            "kvplug cannot tell which weights were loaded (dummy, streamed, open to updates, or "
+            "changed on disk since start-up), so no other engine or later run will reuse this "
+            "one's cache"
         )
         return random_key()
     labels = [shard.label for shard in schema.shards]

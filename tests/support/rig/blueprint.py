@@ -16,15 +16,17 @@ class Layer:
     window: int = 0
     state_shapes: tuple = ((3, 8), (4, 8), (4,))
     """On one rank. The first tensor has 16-bit elements."""
-    backend: str = "FLASH_ATTN"
+    backend: str = "FlashAttentionBackend"
+    """The name of its class."""
     draft: bool = False
 
 
 ATTENTION = Layer()
-MLA = Layer("mla", heads=1, dim=32, backend="FLASHMLA")
-STATE = Layer("state", backend="GDN_ATTN")
+MLA = Layer("mla", heads=1, dim=32, backend="FlashMLABackend")
+STATE = Layer("state", backend="GDNAttentionBackend")
 WINDOW = Layer("window", window=40)
-OPAQUE = Layer(backend="UNLISTED")
+OPAQUE = Layer(backend="AiterFlashAttentionBackend")
+"""It can shuffle its pages, and calls itself FLASH_ATTN too."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ HYBRID = Blueprint((STATE, STATE, ATTENTION), block=48)
 RECURRENT = Blueprint((STATE, STATE), block=48)
 MLA_HYBRID = Blueprint((STATE, MLA), tp=2, dcp=2, block=32)
 
-_KDA = Layer("state", state_shapes=((3, 4608), (12, 128, 128)), backend="GDN_ATTN")
+_KDA = replace(STATE, state_shapes=((3, 4608), (12, 128, 128)))
 KIMI_K3 = Blueprint(
     # One of the model's 24 attention layers, and one of the 23 in each group of states.
     (_KDA, _KDA, _KDA, replace(MLA, dim=576)),

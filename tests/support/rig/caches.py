@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from tests.support.rig.blueprint import OPAQUE
+
 POISON = np.uint64(2**64 - 1)
 """NaN in every float format. It fills each block that the engine has just allocated."""
 
@@ -72,6 +74,6 @@ class LayerCache:
             held = turns * self._interleave + tokens % self._interleave
         columns, rows = np.divmod(held, self._block_rows)
         pages, rows = np.divmod(table[columns] * self._block_rows + rows, self._page_rows)
-        if self.layer.backend == "UNLISTED":
+        if self.layer.backend == OPAQUE.backend:
             rows = self._page_rows - 1 - rows  # Its shape is not the truth.
         return tokens, pages, rows

@@ -171,6 +171,8 @@ class Engine:
         blocks = self.scheduler.kv_cache_manager.block_pool
         assert blocks.get_num_free_blocks() == blocks.num_gpu_blocks - 1, "blocks are still held"
         assert all(cache.is_poison(0) for cache in self.model.caches), "the null block was written"
+        if self._requests:
+            gc.collect()
         assert not self._requests, "requests are still referred to"
         for stats in (pool.stats() for pool in self.pools):
             assert (stats.pinned_slots, stats.reserved_slots) == (0, 0), "slots are still held"

@@ -25,7 +25,7 @@ class SimulatedExecutor(Executor):
         ranks = self.parallel_config.world_size
         hosts = [self.sockets[rank * len(self.sockets) // ranks] for rank in range(ranks)]
         self.workers = [Worker(self.blueprint, self.vllm_config, *at) for at in enumerate(hosts)]
-        self.jobs, self._runs = {}, {}
+        self.jobs, self._runs, self.deployment = {}, {}, None
         self._allocated, self._decoding = [], []
 
     def attach(self, scheduler):
@@ -51,8 +51,10 @@ class SimulatedExecutor(Executor):
     def execute_model(self, step, non_block=False):
         step = copy.copy(step)
         step.kv_connector_metadata = over_the_wire(step.kv_connector_metadata)
-        for request_id, load in getattr(step.kv_connector_metadata, "loads", {}).items():
-            self.jobs[request_id].loads.append(load.tokens)
+        if orders := step.kv_connector_metadata:
+            self.deployment = orders.deployment or self.deployment
+            for request_id, load in orders.loads.items():
+                self.jobs[request_id].loads.append(load.tokens)
         self._prepare_blocks(step)
         self._update_runs(step)
         if not step.total_num_scheduled_tokens:
@@ -119,7 +121,7 @@ class SimulatedExecutor(Executor):
         return self.kv_output_aggregator.aggregate(outputs)
 
 
-def model_output(sampled):
+def _model_output(sampled):
     """From each request's new tokens."""
     fields = {"req_ids": list(sampled), "sampled_token_ids": list(sampled.values())}
     if "req_id_to_index" in ModelRunnerOutput.__annotations__:
@@ -128,7 +130,7 @@ def model_output(sampled):
 
 
 def _finish(driver, step, sampled):
-    output = model_output(sampled)
+    output = _model_output(sampled)
     take_polled_results = getattr(driver, "transfer_results_taker", lambda: None)()
     output.kv_connector_output = driver.post_forward(step.finished_req_ids)
     if take_polled_results:

@@ -121,5 +121,4 @@ def _own_copy(config, *parts):
 
 
 def _module(layer):
-    backend = SimpleNamespace(get_name=lambda: layer.backend)
-    return SimpleNamespace(get_attn_backend=lambda: backend)
+    return SimpleNamespace(get_attn_backend=lambda: type(layer.backend, (), {}))

@@ -27,9 +27,6 @@ def refuse_unsupported(vllm_config: Any, groups: Sequence[EngineGroup]) -> None:
         "a scheduler on every rank; choose another --distributed-executor-backend": (
             parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
         ),
-        "--use-replayssm, which keeps part of the state outside the cache": (
-            vllm_config.cache_config.use_replayssm and vllm_config.speculative_config is None
-        ),
     }
     for what, applies in refusals.items():
         if applies:

@@ -23,19 +23,20 @@ class Order(StrEnum):
     OPAQUE = "opaque"
 
 
-_DECLARED_BACKENDS = (
-    "FLASH_ATTN",
-    "FLASHINFER",
-    "TRITON_ATTN",
-    "CUTLASS_MLA",
-    "FLASH_ATTN_MLA",
-    "FLASHINFER_MLA",
-    "FLASHMLA",
-    "KIMI_K3_KV_BALANCED_MLA",
-    "TOKENSPEED_MLA",
-    "TRITON_MLA",
-)
-_ORDERS = dict.fromkeys(_DECLARED_BACKENDS, Order.DECLARED) | {"CPU_ATTN": Order.TRANSPOSED_KEYS}
+# By exact class. Other backends, some with other layouts, answer to the same `get_name()`.
+_ORDERS = {
+    "CPUAttentionBackend": Order.TRANSPOSED_KEYS,
+    "FlashAttentionBackend": Order.DECLARED,
+    "FlashInferBackend": Order.DECLARED,
+    "TritonAttentionBackend": Order.DECLARED,
+    "CutlassMLABackend": Order.DECLARED,
+    "FlashAttnMLABackend": Order.DECLARED,
+    "FlashInferMLABackend": Order.DECLARED,
+    "FlashMLABackend": Order.DECLARED,
+    "KimiK3KvBalancedMLABackend": Order.DECLARED,
+    "TokenspeedMLABackend": Order.DECLARED,
+    "TritonMLABackend": Order.DECLARED,
+}
 _PLAIN_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
 
 

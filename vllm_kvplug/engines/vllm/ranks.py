@@ -46,7 +46,7 @@ class _Layer:
     @property
     def backend(self) -> str:
         get_backend = getattr(self.module, "get_attn_backend", None)
-        return str(get_backend().get_name()) if get_backend else "unknown"
+        return str(get_backend().__name__) if get_backend else "unknown"
 
     @property
     def format(self) -> list[str]:
