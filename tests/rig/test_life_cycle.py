@@ -119,6 +119,15 @@ def test_new_weights_after_sleep_get_no_old_entries(start, mode):
     assert [engine.run(PROMPT).reused for _ in range(2)] == [0, 192]
 
 
+def test_a_sleep_that_does_not_reset_the_connector_wakes_to_a_warm_pool(start):
+    engine = start(HYBRID)
+    engine.run(PROMPT)
+    engine.forget()
+    engine.executor.sleep(1)
+    assert engine.core.wake_up()
+    assert engine.run(PROMPT).reused == 192
+
+
 def test_an_engine_in_the_callers_process_has_stored_all_when_its_last_request_ends(
     start, monkeypatch
 ):
