@@ -1,4 +1,4 @@
-"""`kvplug plan` beside the installed vLLM, given the same alignment."""
+"""`kvplug plan` beside what the installed vLLM makes of the command that it prints."""
 
 import itertools
 import json
@@ -22,7 +22,7 @@ def test_plan_gives_the_tiny_hybrids_the_sizes_that_vllm_does(kvplug, tmp_path, 
         config = tiny_config(family)
         config.update({"architectures": [architecture], "dtype": "bfloat16"})
         config.save_pretrained(tmp_path / family)
-    ours, arguments = [], []
+    ours, commands = [], []
     for family, (tp, block, dtype) in itertools.product(ARCHITECTURES, DEPLOYMENTS):
         folder = tmp_path / family
         plan = kvplug.json(
@@ -36,16 +36,9 @@ def test_plan_gives_the_tiny_hybrids_the_sizes_that_vllm_does(kvplug, tmp_path, 
                 "layer_state_bytes": plan["state_bytes"] / sum(states),
             }
         )
-        arguments.append(
-            {
-                "model": str(folder),
-                "tensor_parallel_size": tp,
-                "block_size": block,
-                "kv_cache_dtype": dtype,
-            }
-        )
+        commands.append(plan["command"])
     printed = subprocess.check_output(
-        [sys.executable, "-m", "tests.support.vllm_sizes", json.dumps(arguments)],
+        [sys.executable, "-m", "tests.support.vllm_sizes", *commands],
         cwd=pytestconfig.rootpath,
         env=os.environ | ENVIRONMENT,
     )

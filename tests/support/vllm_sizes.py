@@ -1,25 +1,30 @@
 """What vLLM's own config code makes of a model's cache, with no model loaded.
 
-Run it as a module, with a JSON list of engine arguments. It prints a JSON list of sizes.
+Run it as a module, with `vllm serve` commands as its arguments. It prints a JSON list of sizes.
 """
 
 import json
+import shlex
 import sys
 
 from vllm import EngineArgs, ModelRegistry
 from vllm.model_executor.models.granitemoehybrid import GraniteMoeHybridForCausalLM
 from vllm.model_executor.models.qwen3_next import Qwen3NextForCausalLM
 from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.kv_cache_interface import MambaSpec
 
 MODELS = {cls.__name__: cls for cls in (GraniteMoeHybridForCausalLM, Qwen3NextForCausalLM)}
+PARSER = EngineArgs.add_cli_args(FlexibleArgumentParser())
 
 
-def sizes(arguments):
-    config = EngineArgs(
-        skip_tokenizer_init=True, enforce_eager=True, **arguments
-    ).create_engine_config()
+def sizes(command):
+    _, _, folder, *flags = shlex.split(command)
+    parsed = PARSER.parse_args(
+        ["--model", folder, "--skip-tokenizer-init", "--enforce-eager", *flags]
+    )
+    config = EngineArgs.from_cli_args(parsed).create_engine_config()
     current_platform._align_hybrid_block_size(config, CPUAttentionBackend)
     model = MODELS[config.model_config.architecture]
     state = MambaSpec(
@@ -28,6 +33,7 @@ def sizes(arguments):
         block_size=-1,
     )
     cache = config.cache_config
+    assert cache.block_size % cache.prefix_match_unit == 0, "vLLM's scheduler would refuse this"
     page_bytes = cache.mamba_page_size_padded or state.page_size_bytes
     return {
         "tokens_per_block": cache.block_size,
@@ -39,4 +45,4 @@ def sizes(arguments):
 if __name__ == "__main__":
     for name, cls in MODELS.items():
         ModelRegistry.register_model(name, cls)  # Or vLLM inspects each in a process of its own.
-    print(json.dumps([sizes(arguments) for arguments in json.loads(sys.argv[1])]))
+    print(json.dumps([sizes(command) for command in sys.argv[1:]]))

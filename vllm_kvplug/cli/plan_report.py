@@ -4,6 +4,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vllm_kvplug.cli.terminal import printable
 from vllm_kvplug.models.plan import Plan
 from vllm_kvplug.models.sizing import split_into_groups, state_block_sizes
 from vllm_kvplug.projection.geometry import GroupKind
@@ -42,7 +43,7 @@ def plan_fields(plan: Plan, pool_bytes: int, command: list[str]) -> dict[str, ob
 def print_plan(name: str, plan: Plan, pool_bytes: int, command: list[str]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     flags = plan.deployment
-    title = name if name.isprintable() else repr(name)
+    title = printable(name)
     title += f" at TP {flags.tp}, DCP {flags.dcp}, PP {flags.pp}, KV dtype {flags.kv_cache_dtype}"
     sections = (
         Text(title, style="bold"),
