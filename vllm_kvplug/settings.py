@@ -15,7 +15,7 @@ from vllm_kvplug.storage.remote.address import listen_url
 from vllm_kvplug.storage.urls import check_spec
 from vllm_kvplug.toml_file import read_toml
 
-__all__ = ["Settings", "read_toml", "split_address"]
+__all__ = ["Settings", "split_address"]
 
 MAX_SOCKET_PATH_BYTES = 107
 MIN_POOL_BYTES = 1 << 16

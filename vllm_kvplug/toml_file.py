@@ -13,15 +13,20 @@ from vllm_kvplug.sizes import format_size
 MAX_CONFIG_BYTES = 1 << 20
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    name = repr(str(path))
+def read_limited(path: Path, max_bytes: int) -> bytes:
+    """A user's file, unless it is larger than `max_bytes`."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
+            data = file.read(max_bytes + 1)
     except OSError as error:
-        raise ConfigError(f"cannot read {name}: {error.strerror}") from None
-    if len(data) > MAX_CONFIG_BYTES:
-        raise ConfigError(f"{name} is over the limit of {format_size(MAX_CONFIG_BYTES)}")
+        raise ConfigError(f"cannot read {str(path)!r}: {error.strerror}") from None
+    if len(data) > max_bytes:
+        raise ConfigError(f"{str(path)!r} is over the limit of {format_size(max_bytes)}")
+    return data
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    name, data = repr(str(path)), read_limited(path, MAX_CONFIG_BYTES)
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig"))

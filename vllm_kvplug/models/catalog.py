@@ -14,8 +14,7 @@ import msgspec
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.derive import derive
 from vllm_kvplug.models.shape import Model, State, Table
-from vllm_kvplug.sizes import format_size
-from vllm_kvplug.toml_file import read_toml
+from vllm_kvplug.toml_file import read_limited, read_toml
 
 BUNDLED_FOLDER = Path(__file__).parent
 MAX_JSON_BYTES = 16 << 20
@@ -118,14 +117,7 @@ def _from_config(path: Path, served: str | None) -> Model:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    name = repr(str(path))
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_JSON_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"cannot read {name}: {error.strerror}") from None
-    if len(data) > MAX_JSON_BYTES:
-        raise ConfigError(f"{name} is over the limit of {format_size(MAX_JSON_BYTES)}")
+    name, data = repr(str(path)), read_limited(path, MAX_JSON_BYTES)
     try:
         # Not msgspec: published configs hold `Infinity`, and json detects BOMs and UTF-16.
         config = json.loads(data)
