@@ -1,10 +1,12 @@
 """The pool's index and allocator, with no bytes moved: `python -m benchmarks.pool`."""
 
+import multiprocessing
 import random
-import statistics
+import re
 import time
-import tracemalloc
+from pathlib import Path
 
+from benchmarks.spread import Spread
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.queries import Find, Match
 from vllm_kvplug.shm.allocator import slot_bytes
@@ -16,12 +18,27 @@ OBJECT_BYTES = 100_000
 # One object an entry is the most index an object can cost.
 ONE_PART = Scope("one part", 256, (Part("attention", OBJECT_BYTES),), needs_point=True)
 
+REPORT = """\
+| what | measured | target |
+|---|---|---|
+| an operation at 100,000 objects | {microseconds_at_100k:.0f} µs | |
+| an operation at 1,000,000 objects | {microseconds_at_1m:.0f} µs | |
+| their ratio | {time_ratio:.2f} | within 1.5 |
+| index an object, at 100,000 | {index_bytes_at_100k:.0f} B | under 600 B |
+| index an object, at 1,000,000 | {index_bytes_at_1m:.0f} B | under 600 B |
+| pool bytes in use under churn | {share_in_use:.1%} | at least 90% |
+
+An operation is one request on a prompt of 32 objects: a lookup, a pin, a release, a reservation
+that evicts, or a commit. The two full pools take 15 turns each, in CPU time, with no socket and no
+bytes moved. The index is the growth of the process's resident memory, with one object an entry,
+which is the worst case. The churn is 3,000 requests of Kimi-K3 (TP8, DCP8, fp8) and a small hybrid
+in 32 GiB, sampled after each request from the first eviction on."""
+
 
 def _store(session, chain, points):
     parts = list(range(len(session.scope.parts)))
     granted = session.handle(Reserve(chain, 0, points, parts))
     session.handle(Commit(granted.ticket))
-    return granted
 
 
 class _FullPool:
@@ -62,19 +79,27 @@ class _FullPool:
         return [bytes(32), *keys], point
 
 
-def index_bytes_an_object(objects=100_000):
-    tracemalloc.start()
+def _resident_bytes():
+    return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _weighed(objects):
+    """A full pool, and the memory that it took an object."""
+    before_bytes = _resident_bytes()
     full = _FullPool(objects)
-    index_bytes, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    return index_bytes / full.pool.stats().entries
+    return full, (_resident_bytes() - before_bytes) / full.pool.stats().entries
 
 
-def seconds_an_operation(sizes=(100_000, 1_000_000), turns=15):
-    """The median for each size, taking turns."""
-    pools = {objects: _FullPool(objects) for objects in sizes}
-    rounds = [{n: pool.seconds_an_operation() for n, pool in pools.items()} for _ in range(turns)]
-    return {n: statistics.median(seconds[n] for seconds in rounds) for n in sizes}
+def scale():
+    (small, small_bytes), (large, large_bytes) = _weighed(100_000), _weighed(1_000_000)
+    turns = [(small.seconds_an_operation(), large.seconds_an_operation()) for _ in range(15)]
+    return {
+        "microseconds_at_100k": Spread.of(1e6 * seconds for seconds, _ in turns),
+        "microseconds_at_1m": Spread.of(1e6 * seconds for _, seconds in turns),
+        "time_ratio": Spread.of(at_1m / at_100k for at_100k, at_1m in turns),
+        "index_bytes_at_100k": small_bytes,
+        "index_bytes_at_1m": large_bytes,
+    }
 
 
 def churn(pool_bytes=32 << 30, requests=3000):
@@ -84,7 +109,7 @@ def churn(pool_bytes=32 << 30, requests=3000):
     small = Scope("small", 256, (Part("attention", 786_432), Part("state", 0)), True)
     pool, rng = Pool(pool_bytes), random.Random(0)
     models = [(pool.connect(k3), 56_171_520, 12, []), (pool.connect(small), 6_400_000, 60, [])]
-    shares, extents = [], []
+    shares = []
     for _ in range(requests):
         session, state_bytes, most_chunks, history = rng.choices(models, weights=(1, 3))[0]
         scope = session.scope
@@ -98,30 +123,21 @@ def churn(pool_bytes=32 << 30, requests=3000):
             for part in scope.parts
         )
         position = (len(chain) - 1) * scope.chunk_tokens + tail
-        granted = _store(
-            session, chain, [Point(rng.randbytes(32), position, PointKind.END, part_bytes)]
-        )
+        _store(session, chain, [Point(rng.randbytes(32), position, PointKind.END, part_bytes)])
         if (stats := pool.stats()).counters.evictions:
             shares.append(stats.used_bytes / stats.size_bytes)
-            extents += [len(slot.extents) for slot in granted.chunks + granted.points]
-    return {
-        "mean_share_in_use": statistics.mean(shares),
-        "least_share_in_use": min(shares),
-        "mean_extents_a_slot": statistics.mean(extents),
-    }
+    return Spread.of(shares)
 
 
 def measure():
-    seconds = seconds_an_operation()
-    return {
-        "index_bytes_an_object": index_bytes_an_object(),
-        "microseconds_an_operation_at_100k": 1e6 * seconds[100_000],
-        "microseconds_an_operation_at_1m": 1e6 * seconds[1_000_000],
-        "time_ratio": seconds[1_000_000] / seconds[100_000],
-        **churn(),
-    }
+    # In a new process, which has no freed memory for the index to hide in.
+    with multiprocessing.get_context("spawn").Pool(1) as process:
+        return process.apply(scale) | {"share_in_use": churn()}
+
+
+def report():
+    return REPORT.format(**measure())
 
 
 if __name__ == "__main__":
-    for name, figure in measure().items():
-        print(f"{name:36} {figure:8.3f}")
+    print(report())

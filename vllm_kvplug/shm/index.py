@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.shm.allocator import Extents
+from vllm_kvplug.shm.allocator import Extents, slot_bytes
 from vllm_kvplug.shm.reuse import Cohort
 
 
@@ -79,6 +79,8 @@ class Tree:
         self.sessions = 0
         self.part_of = {part.label: index for index, part in enumerate(scope.parts)}
         self.chunk_bytes = self.local_bytes([part.chunk_bytes for part in scope.parts])
+        self.chunk_slot_bytes = sum(map(slot_bytes, self.chunk_bytes))
+        """One number that all its chunks share: each of their own would take 32 bytes."""
 
     def local_bytes(self, part_bytes: Sequence[int]) -> tuple[int, ...]:
         """`part_bytes`, with 0 for the parts of other hosts."""

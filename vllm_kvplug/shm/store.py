@@ -52,7 +52,7 @@ class Store:
         Every part gets its slot now, so that all ranks agree on the prefix that fits.
         """
         part_bytes = tree.local_bytes(point.part_bytes) if point else tree.chunk_bytes
-        size_bytes = sum(map(slot_bytes, part_bytes))
+        size_bytes = sum(map(slot_bytes, part_bytes)) if point else tree.chunk_slot_bytes
         slots = self._allocate(part_bytes, size_bytes)
         if slots is None:
             return None
