@@ -19,6 +19,8 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",
+    # SGLang asks which cores each rank gets, unless every rank has a NUMA node.
+    "SGLANG_CPU_OMP_THREADS_BIND": "|".join([",".join(map(str, os.sched_getaffinity(0)))] * 2),
     "TORCHDYNAMO_DISABLE": "1",
     "TRITON_INTERPRET": "1",
     "PYTHONDONTWRITEBYTECODE": "",

@@ -43,6 +43,14 @@ def test_a_difference_misses_and_then_hits_its_own(pool, flags, options):
     assert reused(pool, *flags, **options) >= HIT
 
 
+def test_another_state_dtype_misses(pool):
+    hits = []
+    for dtype in ("float32", "bfloat16", "bfloat16"):
+        with Rank(pool, "small-gdn", "--mamba-ssm-dtype", dtype) as rank:
+            hits.append(rank.serve(PROMPT))
+    assert hits == [0, 0, 256]
+
+
 def test_the_same_checkpoint_hits_from_another_folder_under_another_name(pool):
     reused(pool)
     moved = {"_name_or_path": "elsewhere"}

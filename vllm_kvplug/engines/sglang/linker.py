@@ -129,6 +129,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         """SGLang's word that its KV is void, as after new weights."""
         self._finish_all()
         self._namespace.reset()
+        logger.info("kvplug: after a flush, this server shares no cache until it restarts")
 
     def close(self) -> None:
         self._finish_all()
