@@ -28,7 +28,7 @@ def test_plan_gives_the_tiny_hybrids_the_sizes_that_vllm_does(kvplug, tmp_path, 
         plan = kvplug.json(
             "plan", folder, f"--tp {tp} --block-size {block} --kv-cache-dtype {dtype}"
         )
-        attention, *states = (group["layers"] for group in plan["groups"])
+        *states, attention = (group["layers"] for group in plan["groups"])
         ours.append(
             {
                 "tokens_per_block": plan["tokens_per_block"],

@@ -13,7 +13,7 @@ _, K3_FILE = bundled_text("kimi-k3")
 
 
 def hybrid(block, dcp=1, **more):
-    return (Group(GroupKind.FULL, block * dcp, dcp, **more), Group(GroupKind.STATE, block))
+    return (*[Group(GroupKind.STATE, block)] * 3, Group(GroupKind.FULL, block * dcp, dcp, **more))
 
 
 K3_GROUPS = hybrid(1536, dcp=8)
@@ -47,7 +47,7 @@ def test_the_engine_wins_over_a_bundled_config_with_a_warning(caplog):
     [
         (K3_FILE.replace("576", "512"), K3_GROUPS, "mla.dim: 512 in the config, 576 in the engine"),
         (K3_FILE, hybrid(2048, dcp=8), "1536 in the config, 2048 in the engine"),
-        (K3_FILE, K3_GROUPS[:1], "recurrent state in the config, full attention in the engine"),
+        (K3_FILE, K3_GROUPS[-1:], "recurrent state in the config, full attention in the engine"),
     ],
     ids=["shape", "block", "groups"],
 )

@@ -48,7 +48,7 @@ def test_k3_has_its_known_sizes(kvplug):
     plan = kvplug.json("plan", K3, "--pool-size 256GiB")
     sizes = [plan[k] for k in ("tokens_per_block", "chunk_tokens", "chunk_bytes", "state_bytes")]
     assert sizes == [12_288, 1536, 2_654_208, 56_171_520]
-    assert [group["layers"] for group in plan["groups"]] == [24, 23, 23, 23]
+    assert [group["layers"] for group in plan["groups"]] == [23, 23, 23, 24]
     conversation_bytes = 32_768 * 24 * 576 + 8 * 56_171_520
     assert plan["conversations"][1] == {
         "tokens": 32_768,
@@ -97,7 +97,7 @@ def test_the_printed_command_holds_the_deployment_and_settings_that_parse(kvplug
 
 @pytest.mark.parametrize("chunk_tokens", [1540, 100_000])
 def test_an_invalid_geometry_gets_the_connectors_own_message(kvplug, chunk_tokens):
-    groups = [Group(GroupKind.FULL, 12_288, dcp=8), *[Group(GroupKind.STATE, 1536)] * 3]
+    groups = [*[Group(GroupKind.STATE, 1536)] * 3, Group(GroupKind.FULL, 12_288, dcp=8)]
     settings = Settings.parse({"chunk_tokens": chunk_tokens})
     with pytest.raises(GeometryError) as refused:
         choose_geometry(

@@ -124,7 +124,7 @@ def _point_grids(plan: Plan, geometry: Geometry) -> tuple[int, int]:
         return geometry.position_step_tokens, geometry.position_step_tokens
     if (unit := plan.match_unit_tokens) is None:
         return geometry.chunk_tokens, geometry.chunk_tokens
-    return unit, unit if plan.branches_inside_blocks else geometry.groups[-1].tokens_per_block
+    return unit, unit if plan.branches_inside_blocks else plan.caches[-1].group.tokens_per_block
 
 
 def _schema(plan: Plan) -> Schema:

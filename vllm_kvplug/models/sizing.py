@@ -49,6 +49,7 @@ class Cache:
     shards: int
     """How many ranks of a pipeline stage hold bytes that differ."""
     stage_layers: tuple[int, ...]
+    first_layer: int
 
     @property
     def layers(self) -> int:
@@ -82,6 +83,7 @@ def size_caches(model: Model, deployment: Deployment) -> list[Cache]:
             layer_bytes,
             shards,
             tuple(sum(map(stage.count, _LETTERS[group.kind])) for stage in stages),
+            next(at for at, each in enumerate(model.pattern) if each in _LETTERS[group.kind]),
         )
         for group, layer_bytes, shards in kinds
     ]
@@ -100,12 +102,12 @@ def state_block_sizes(model: Model, deployment: Deployment) -> list[int]:
 
 
 def split_into_groups(caches: Sequence[Cache]) -> list[tuple[Cache, int]]:
-    """The engine's groups, each with its layer count. vLLM makes those as equal as it can."""
+    """The engine's groups in its order, with layer counts that vLLM makes as equal as it can."""
     counts = [cache.layers for cache in caches]
     size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
     return [
         (cache, len(range(index, cache.layers, groups)))
-        for cache in caches
+        for cache in sorted(caches, key=lambda cache: cache.first_layer)
         for groups in [math.ceil(cache.layers / size)]
         for index in range(groups)
     ]
