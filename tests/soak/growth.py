@@ -5,7 +5,8 @@ import re
 import statistics
 from pathlib import Path
 
-SLACK = {"memory_kib": 4096, "descriptors": 2, "threads": 2}
+# A peer keeps up to eight idle connections, each with a descriptor and a thread.
+SLACK = {"memory_kib": 4096, "descriptors": 8, "threads": 8}
 
 
 def usage(pid):

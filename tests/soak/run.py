@@ -13,7 +13,6 @@ import multiprocessing
 import os
 import random
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -23,6 +22,7 @@ from unittest import mock
 
 from tests.soak.growth import grown, trends, usage
 from tests.soak.load import Tally, run_client
+from tests.support.commands import free_address
 from tests.support.pools import KVPLUG, PoolProcess
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.shm.control import read_stats
@@ -161,8 +161,7 @@ def soak(seconds, kills, seed, command=KVPLUG, disk=True):
     """The counts, with `failures` empty if all was well."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, KVPLUG_PEER_SECRET=os.urandom(16).hex()))
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            peer_url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+        peer_url = f"tcp://{free_address()}"
         flags = ["--listen", peer_url]
         if disk := disk and find_spec("lmcache") is not None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvplug-soak-"))

@@ -28,7 +28,7 @@ def test_a_pool_that_publishes_unfinished_slots_fails_the_soak():
 
 def test_a_steady_leak_counts_as_growth_but_warming_up_and_bursts_do_not():
     samples = [
-        {"memory_kib": 20_000 * min(n, 20), "descriptors": 9 + n // 8, "threads": 4 + n % 9}
+        {"memory_kib": 20_000 * min(n, 20), "descriptors": 9 + n // 3, "threads": 4 + n % 9}
         for n in range(100)
     ]
     assert grown(trends(samples)) == ["descriptors"]
