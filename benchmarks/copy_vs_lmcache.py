@@ -1,9 +1,4 @@
-"""Our store and load beside LMCache's CPU gather and scatter: same tensors, one thread each.
-
-Run `python -m benchmarks.copy_vs_lmcache`. LMCache's CPU copy is its fallback, so this says
-nothing about its CUDA kernels. Our times include projecting the block table. LMCache cannot split
-a block, so it copies K3's whole; its buffers are, like our slots, in a memfd that is faulted in.
-"""
+"""Our store and load beside LMCache's: `python -m benchmarks.copy_vs_lmcache`."""
 
 import os
 import statistics
@@ -114,13 +109,21 @@ def _lmcache_copies(case: Case, workload: Workload):
     return gather, scatter
 
 
-if __name__ == "__main__":
+def report() -> str:
     figures = measure()
-    print("Medians, with the lowest and highest round.")
-    line = "{:<36}{:<7}{!s:<26}{!s:<22}{!s}".format
-    print(line("case", "", "kvplug GB/s", "LMCache GB/s", "speed-up"))
-    for row in figures.rows:
-        print(line(*row))
-    print(
-        f"Geometric mean {figures.geometric_mean_speedup:.2f}x, least {figures.least_speedup:.2f}x"
+    lines = ["| case | | kvplug, GB/s | LMCache, GB/s | speed-up |", "|---|---|---|---|---|"]
+    lines += ["| {} | {} | {:.1f} | {:.1f} | {:.1f} |".format(*row) for row in figures.rows]
+    summary = (
+        f"The geometric mean is {figures.geometric_mean_speedup:.1f}x (target: 3x), and the least "
+        f"is {figures.least_speedup:.1f}x (target: slower on none)."
     )
+    return "\n".join([*lines, "", summary, "", METHOD])
+
+
+METHOD = """\
+Both sides copy the same tensors on one thread, into a memfd that is faulted in. LMCache's CPU
+gather and scatter are its fallback, so this says nothing about its CUDA kernels. Our times include
+projecting the block table. LMCache cannot split a block, so it copies K3's whole."""
+
+if __name__ == "__main__":
+    print(report())

@@ -1,0 +1,73 @@
+"""Writes docs/performance.md: `python -m benchmarks [NAME ...]`, by default with all of them.
+
+A benchmark that is not named, or that fails, keeps the section it has.
+"""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/performance.md"
+TITLES = {
+    "serving": "Time to first token, and throughput",
+    "hit_rate": "Hit rate",
+    "copy_vs_memcpy": "Copies beside memcpy",
+    "copy_vs_lmcache": "Copies beside LMCache's",
+    "scheduler": "Time in vLLM's scheduler",
+    "pool": "The pool's index and memory",
+    "disk_tier": "The disk tier",
+    "tcp_tier": "A peer over TCP",
+    "sglang_pages": "SGLang's page size",
+}
+INTRODUCTION = """\
+# Performance
+
+`make bench` measures all of this and writes this page; `make bench ONLY="serving pool"` renews
+some sections. Contenders take turns within one run. A figure is the median, then the lowest and
+highest round. Nothing here ran on a GPU or a real NIC.
+"""
+
+
+def hardware():
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
+    processor = name[1] if name else platform.machine()
+    return f"{os.cpu_count()} cores of {processor}, with {memory_gib:.0f} GiB"
+
+
+def section(name):
+    """Each runs in a process of its own, so that none inherits another's heap or threads."""
+    environment = ".venv-sglang" if name.startswith("sglang") else ".venv"
+    command = [f"{environment}/bin/python", "-m", f"benchmarks.{name}"]
+    print(f"Measuring: {TITLES[name]}...", flush=True)
+    ended = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    print(ended.stdout)
+    if ended.returncode:
+        return None
+    return f"\n{ended.stdout.strip()}\n\n`{' '.join(command)}`, on {hardware()}.\n"
+
+
+def main(names):
+    if unknown := set(names) - set(TITLES):
+        sys.exit(f"no benchmark is named {unknown.pop()}; there are {', '.join(TITLES)}")
+    _, *old = re.split(r"\n## (.*)\n", PAGE.read_text() if PAGE.exists() else "")
+    sections, failed = dict(zip(old[::2], old[1::2], strict=True)), []
+    for name in names or TITLES:
+        if (text := section(name)) is None:
+            failed.append(name)
+            continue
+        sections[TITLES[name]] = text
+        body = (
+            f"\n## {title}\n{sections[title]}" for title in TITLES.values() if title in sections
+        )
+        PAGE.write_text(INTRODUCTION + "".join(body))
+    if failed:
+        sys.exit(f"not measured: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
