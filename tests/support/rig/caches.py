@@ -51,9 +51,12 @@ class LayerCache:
         tokens, pages, rows = self._place(table, start, start + len(digests))
         self.words[pages, :, rows] = digests[tokens - start, None, None] * self._factors
 
-    def check_rows(self, table, start, digests):
+    def check_rows(self, table, start, digests, unchecked_tokens=0):
+        """All but the last `unchecked_tokens` of each block."""
         tokens, pages, rows = self._place(table, start, start + len(digests))
         wrong = self.words[pages, :, rows] != digests[tokens - start, None, None] * self._factors
+        if unchecked_tokens:
+            wrong[~tokens % (self._block_rows * self._dcp) < unchecked_tokens] = False
         if wrong.any():
             tokens = tokens[wrong.any(axis=(1, 2))]
             raise WrongBytes(f"{self._name} has {len(tokens)} wrong rows, from token {tokens[0]}")

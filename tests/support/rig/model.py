@@ -55,6 +55,9 @@ class Model:
         self.weights = 0
         self.checks = 0
         self.lookahead = config.num_prefill_lookahead_tokens
+        # With no connector too, vLLM 0.32 serves cached blocks whose last draft rows were computed
+        # for other next tokens: its block hashes do not look ahead.
+        self._unsure_tokens = 0 if hasattr(config, "num_hash_lookahead_tokens") else self.lookahead
         self._state_block = config.cache_config.mamba_block_size
         self._zeroes_blocks = zeroes_blocks
         self._states = [cache for cache in caches if cache.layer.kind == "state"]
@@ -95,7 +98,7 @@ class Model:
     def _draft(self, cache, table, digests, final, stop):
         """A draft layer's row depends on later tokens, and is junk until they exist."""
         ahead = digests[self.lookahead :]
-        cache.check_rows(table, 0, ahead[: final.start])
+        cache.check_rows(table, 0, ahead[: final.start], self._unsure_tokens)
         rows = ahead[final.start : stop].copy()
         rows[len(final) :] *= _JUNK
         cache.write_rows(table, final.start, rows)
