@@ -2,11 +2,11 @@
 
 import asyncio
 import os
-import statistics
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
@@ -47,13 +47,46 @@ class Speeds(NamedTuple):
     busy_vs_idle: float
 
 
+class Seconds(NamedTuple):
+    """What each step of one round took. `write` and `read` are of the plain files."""
+
+    put: float
+    write: float
+    get: float
+    read: float
+    idle: float
+    busy: float
+
+
 def pool_bytes(record_bytes: int, records: int) -> int:
     size_bytes = slot_bytes(record_bytes) * (records + _quarter(records))
     return size_bytes + PAGE_BYTES * (2 + size_bytes // SEGMENT_BYTES)
 
 
 def measure(spec: TierSpec, folder: Path, record_bytes: int, records: int, rounds: int) -> Speeds:
-    """The plain files go in `folder`. All that is written is removed again."""
+    name, timed = time_rounds(spec, folder, record_bytes, records, rounds)
+    seconds = Seconds(*map(median, zip(*timed, strict=True)))
+    gigabytes = record_bytes * records / 1e9
+    return Speeds(
+        name,
+        record_bytes,
+        records,
+        put_gb_per_s=gigabytes / seconds.put,
+        file_write_gb_per_s=gigabytes / seconds.write,
+        put_vs_file=median(one.write / one.put for one in timed),
+        get_gb_per_s=gigabytes / seconds.get,
+        file_read_gb_per_s=gigabytes / seconds.read,
+        get_vs_file=median(one.read / one.get for one in timed),
+        idle_load_seconds=seconds.idle,
+        busy_load_seconds=seconds.busy,
+        busy_vs_idle=median(one.busy / one.idle for one in timed),
+    )
+
+
+def time_rounds(
+    spec: TierSpec, folder: Path, record_bytes: int, records: int, rounds: int
+) -> tuple[str, list[Seconds]]:
+    """The tier's name and the rounds. Plain files go in `folder`. Nothing is left behind."""
     memory = create_memory(pool_bytes(record_bytes, records))
     with closing(open_tier(spec, memory)) as tier:
         if not tier.writable:
@@ -61,23 +94,9 @@ def measure(spec: TierSpec, folder: Path, record_bytes: int, records: int, round
         bench = _Bench(tier, memory, record_bytes, records)
         try:
             with TemporaryDirectory(prefix="kvplug-bench-", dir=folder) as files:
-                seconds = [asyncio.run(bench.round(Path(files))) for _ in range(rounds)]
+                return tier.name, [asyncio.run(bench.round(Path(files))) for _ in range(rounds)]
         except OSError as error:
             raise ConfigError(f"cannot use files in {str(folder)!r}: {error.strerror}") from None
-
-    def rate(step: str) -> float:
-        return record_bytes * records / 1e9 / statistics.median(one[step] for one in seconds)
-
-    def ratio(step: str, other: str) -> float:
-        return statistics.median(one[step] / one[other] for one in seconds)
-
-    idle_s, busy_s = (statistics.median(one[step] for one in seconds) for step in ("idle", "busy"))
-    return Speeds(
-        *(tier.name, record_bytes, records),
-        *(rate("put"), rate("write"), ratio("write", "put")),
-        *(rate("get"), rate("read"), ratio("read", "get")),
-        *(idle_s, busy_s, ratio("busy", "idle")),
-    )
 
 
 class _Bench:
@@ -89,7 +108,7 @@ class _Bench:
         self._seconds: dict[str, float] = {}
         np.random.default_rng().random(out=np.frombuffer(memory.view, np.float64))
 
-    async def round(self, files: Path) -> dict[str, float]:
+    async def round(self, files: Path) -> Seconds:
         first, second = (
             [Key(os.urandom(KEY_BYTES)) for _ in range(1 + self._records)] for _ in range(2)
         )
@@ -109,7 +128,7 @@ class _Bench:
             await self._load("busy", quarter)
         finally:
             self._tier.discard([RecordId(key, _LABEL) for key in first + second], _PATIENCE_S)
-        return dict(self._seconds)
+        return Seconds(**self._seconds)
 
     def _empty_pool(self) -> None:
         pool = Pool(self._memory.size_bytes)

@@ -7,12 +7,11 @@ from itertools import compress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from lmcache.v1.distributed.key_codec import encode_fs_filename
-
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.sizes import parse_size
 from vllm_kvplug.storage.folder import Folder, mark_used
 from vllm_kvplug.storage.lmcache.tier import AdapterTier
+from vllm_kvplug.storage.record import record_name
 from vllm_kvplug.storage.tier import Memory, Record, RecordId
 from vllm_kvplug.storage.urls import url_options
 
@@ -72,7 +71,9 @@ class DiskTier(AdapterTier):
         return short
 
     def _paths(self, ids: Sequence[RecordId]) -> list[str]:
-        return [f"{self._folder.path}/{encode_fs_filename(key)}" for key in self._keys(ids)]
+        """As LMCache names them. Its own function takes longer than a lookup's system call."""
+        stem = f"{self._folder.path}/kvplug@0x00000000@0@"
+        return [f"{stem}{record_name(id)}.data" for id in ids]
 
 
 @contextmanager
