@@ -17,7 +17,6 @@ from tests.support.vllm_server import RIGHT_GAP, VllmServer, connector_flags, to
 
 pytestmark = pytest.mark.sglang
 
-WRONG_GAP = 0.5
 CLIENTS = 4
 
 
@@ -26,6 +25,7 @@ class Restarted:
     model: Path
     pool: PoolProcess
     server: SglangServer
+    right_gap: float
     unused: list
     """Answers from before the restart, to prompts that this server has not seen."""
 
@@ -35,7 +35,7 @@ class Restarted:
     def resend(self, cold):
         """How many tokens were reused for a right answer."""
         answer = self.server.complete(cold.prompt, max_tokens=2)
-        assert answer.gap(cold) < RIGHT_GAP
+        assert answer.gap(cold) < self.right_gap
         return answer.reused
 
 
@@ -48,6 +48,7 @@ class Family:
     prompt_tokens, resend_tokens, turn_tokens = 700, 688, 704
     """A prompt, and how much is reused by the same prompt and by the turn after its reply."""
     stored_prompts = 5
+    right_gap = RIGHT_GAP
 
     @classmethod
     def pool_flags(cls, folder):
@@ -67,7 +68,7 @@ class Family:
                 assert not any(answer.reused for answer in answers)
                 server.finish_stores()
             with SglangServer(*arguments) as server:
-                yield Restarted(model, pool, server, answers)
+                yield Restarted(model, pool, server, cls.right_gap, answers)
 
     def test_a_prompt_hits_after_a_restart(self, run):
         assert run.resend(*run.take()) == self.resend_tokens
@@ -77,7 +78,7 @@ class Family:
         with zeroed(run.pool):
             answer = run.server.complete(cold.prompt)
         assert answer.reused == self.resend_tokens
-        assert answer.gap(cold) > WRONG_GAP
+        assert answer.gap(cold) > 2 * self.right_gap
 
     def test_the_next_turn_reuses_the_reply(self, run):
         prompt = run.take()[0].transcript + tokens(10, seed=100)
@@ -164,3 +165,4 @@ class TestGdn(Family):
     family = "small-gdn"
     settings = {"chunk_tokens": 48}  # noqa: RUF012
     prompt_tokens, resend_tokens, turn_tokens = 124, 64, 128
+    right_gap = 0.05  # It runs in float16.
