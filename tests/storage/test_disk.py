@@ -1,6 +1,7 @@
 """The disk tier's size limit and privacy."""
 
 import os
+import weakref
 
 import pytest
 
@@ -79,6 +80,13 @@ def test_a_full_disk_refuses_writes_then_makes_do(backend, shelf, open_on_shelf)
         assert tier.put([shelf.sealed("no room", 50_000)], TIMEOUT_S) == [False]
         os.truncate(filler, LIMIT_BYTES // 2)
         assert tier.exists(put_each(tier, shelf, range(30))[-1:], TIMEOUT_S) == [True]
+
+
+def test_an_adapter_that_has_seen_many_keys_is_freed(tier, shelf, monkeypatch):
+    monkeypatch.setattr("vllm_kvplug.storage.lmcache.adapter._MOST_KEYS", 5)
+    first = weakref.ref(tier._adapter._l2)
+    assert tier.exists(put_each(tier, shelf, range(8)), TIMEOUT_S) == [True] * 8
+    eventually(lambda: first() is None)
 
 
 def test_a_write_that_a_kill_cut_short_is_absent_and_can_be_made_again(backend, tier, shelf):

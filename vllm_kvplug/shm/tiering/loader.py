@@ -11,8 +11,10 @@ from vllm_kvplug.shm.pool import Pool, Session
 from vllm_kvplug.shm.protocol import Granted, Reserve
 from vllm_kvplug.shm.tickets import Reservation
 from vllm_kvplug.shm.tiering.link import Link, spawn
-from vllm_kvplug.shm.tiering.records import BATCH_BYTES, BATCH_ENTRIES, records_of
+from vllm_kvplug.shm.tiering.records import BATCH_ENTRIES, records_of
 
+BATCH_BYTES = 32 << 20
+"""Enough to hide the millisecond that a call into a tier costs."""
 _BATCHES_IN_FLIGHT = 4
 
 Read = asyncio.Task[set[Link]]

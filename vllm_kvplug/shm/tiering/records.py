@@ -5,9 +5,8 @@ from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.storage.markers import chunk_labels, kind_marker, point_labels, point_markers
 from vllm_kvplug.storage.tier import Record, RecordId
 
-BATCH_BYTES = 16 << 20
 BATCH_ENTRIES = 256
-"""One read or write stops growing at either."""
+"""The most in one read or write."""
 
 _ALL_PARTS = -1
 

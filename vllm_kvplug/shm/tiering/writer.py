@@ -8,10 +8,12 @@ from collections.abc import Awaitable
 from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.store import Store
 from vllm_kvplug.shm.tiering.link import Backoff, Link, spawn
-from vllm_kvplug.shm.tiering.records import BATCH_BYTES, BATCH_ENTRIES, markers_of, records_of
+from vllm_kvplug.shm.tiering.records import BATCH_ENTRIES, markers_of, records_of
 from vllm_kvplug.storage.tier import Record
 
 MAX_QUEUED_ENTRIES = 1 << 16
+_BATCH_BYTES = 16 << 20
+"""A load may have to share the tier with one batch, so it is short."""
 _BATCH_POOL_SHARE = 1 / 16
 _RECHECK_S = 60.0
 
@@ -83,7 +85,7 @@ class Writer:
         self.at_rest.clear()
 
     async def _write_batch(self) -> bool:
-        room_bytes = min(BATCH_BYTES, self._store.allocator.size_bytes * _BATCH_POOL_SHARE)
+        room_bytes = min(_BATCH_BYTES, self._store.allocator.size_bytes * _BATCH_POOL_SHARE)
         while self._queue and room_bytes > 0 and len(self._batch) < BATCH_ENTRIES:
             entry, _ = self._queue.popitem(last=False)
             self._store.hold(entry)

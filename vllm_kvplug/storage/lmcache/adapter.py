@@ -20,7 +20,7 @@ from lmcache.v1.memory_management import BytesBufferMemoryObj
 from vllm_kvplug.storage.tier import Memory
 
 _CLOSE_S = 2.0
-_MOST_KEYS = 200_000
+_MOST_KEYS = 10_000
 _LIFE_S = 600.0
 
 
@@ -39,7 +39,7 @@ class Adapter:
         self._l2 = create_l2_adapter(config, pool)
         self._progress = threading.Condition()
         self._stored: dict[int, Any] = {}
-        self._keys_seen = 0
+        self._keys_seen: set[int] = set()
         self._made_at = time.monotonic()
         unused, in_use = os.pipe()
         self._hang_up = weakref.finalize(self, os.close, in_use)
@@ -62,13 +62,14 @@ class Adapter:
     @property
     def worn_out(self) -> bool:
         """Adapters remember every key with no bound, and S3's never learns that one expired."""
-        return self._keys_seen > _MOST_KEYS or time.monotonic() - self._made_at > _LIFE_S
+        return len(self._keys_seen) > _MOST_KEYS or time.monotonic() - self._made_at > _LIFE_S
 
     def exists(self, keys: list[ObjectKey], timeout_s: float) -> list[bool]:
-        self._keys_seen += len(keys)
         task = self._l2.submit_lookup_and_lock_task(keys, {})
         bitmap = self._wait(lambda: self._l2.query_lookup_and_lock_result(task), timeout_s)
-        self._l2.submit_unlock([keys[index] for index in bitmap.get_indices_list()])
+        found = [keys[index] for index in bitmap.get_indices_list()]
+        self._l2.submit_unlock(found)
+        self._note(found)
         return [bitmap.test(index) for index in range(len(keys))]
 
     def load(
@@ -86,13 +87,17 @@ class Adapter:
             self._stored.update(self._l2.pop_completed_store_tasks())
             return self._stored.pop(task, None)
 
-        self._keys_seen += len(keys)
+        self._note(keys)
         objects = [BytesBufferMemoryObj(buffer) for buffer in buffers]
         task = self._l2.submit_store_task(keys, objects)
         return [self._wait(result, timeout_s).is_successful()] * len(keys)
 
     def delete(self, keys: list[ObjectKey]) -> None:
         self._l2.delete(keys)
+
+    def _note(self, keys: list[ObjectKey]) -> None:
+        if not self.worn_out:
+            self._keys_seen.update(map(hash, keys))
 
     def _wait(self, result: Callable[[], Any], timeout_s: float | None) -> Any:
         with self._progress:
