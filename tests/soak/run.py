@@ -22,6 +22,7 @@ from unittest import mock
 
 from tests.soak.growth import grown, trends, usage
 from tests.soak.load import Tally, run_client
+from tests.soak.starter import starter
 from tests.support.commands import free_address
 from tests.support.pools import KVPLUG, PoolProcess
 from vllm_kvplug.errors import PoolError
@@ -40,13 +41,13 @@ class Failure(Exception):
 
 
 class Soak:
-    def __init__(self, steady, unlucky, peer_url, seed):
+    def __init__(self, steady, unlucky, seed, **unlucky_settings):
         self.steady, self.unlucky, self.rng = steady, unlucky, random.Random(seed)
         self.started_at = time.monotonic()
         self.settings = [
             steady.settings_with(pool_timeout=DEADLINE_S),
             unlucky.settings_with(
-                pool_timeout=DEADLINE_S, autostart=True, pool_size=POOL_SIZE, storage=peer_url
+                pool_timeout=DEADLINE_S, autostart=True, pool_size=POOL_SIZE, **unlucky_settings
             ),
         ]
         self.tallies = [_fork.RawValue(Tally) for _ in range(CLIENTS)]
@@ -167,7 +168,9 @@ def soak(seconds, kills, seed, command=KVPLUG, disk=True):
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvplug-soak-"))
             flags += ["--storage", f"lmcache+fs://{folder}?size=64MiB"]
         steady = stack.enter_context(PoolProcess(*flags, size=POOL_SIZE, command=command))
-        run = Soak(steady, stack.enter_context(PoolProcess(start=False)), peer_url, seed)
+        unlucky = stack.enter_context(PoolProcess(start=False))
+        pool_command = stack.enter_context(starter(unlucky))
+        run = Soak(steady, unlucky, seed, storage=peer_url, pool_command=pool_command)
         stack.callback(run.end_clients)
         failures = []
         try:
