@@ -13,7 +13,7 @@ from rich.table import Table
 
 from tests.support.pools import PoolProcess
 from tests.support.tiny_models import build_tiny_model
-from tests.support.vllm_server import CONNECTOR, RIGHT_GAP, VllmServer, block_flags, tokens
+from tests.support.vllm_server import CONNECTOR, RIGHT_GAP, VllmServer, tokens
 
 console = Console(highlight=False)
 
@@ -30,7 +30,7 @@ def step(what):
 
 def serve(model, pool):
     """With no settings. The socket is private only so that a pool of yours is left alone."""
-    flags = [*block_flags(), "--kv-transfer-config", json.dumps(CONNECTOR)]
+    flags = ["--kv-transfer-config", json.dumps(CONNECTOR)]
     return VllmServer(model, *flags, env={"KVPLUG_SOCKET": str(pool.socket)})
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.engine.turns import plug
 from tests.support.switchboard import Switchboard
 from tests.support.tiny_models import build_tiny_model
-from tests.support.vllm_server import VllmServer, block_flags, connector_flags
+from tests.support.vllm_server import VllmServer, connector_flags
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +27,7 @@ def running_engines(hybrid):
         def start(board):
             endpoint = f"ipc://{board.socket.with_name('events')}"
             events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
-            flags = connector_flags(board, lookup_timeout=4, pool_timeout=4) + block_flags()
+            flags = connector_flags(board, lookup_timeout=4, pool_timeout=4)
             flags += ["--kv-events-config", json.dumps(events)]
             engine = VllmServer(hybrid, *flags, cache_bytes=16 << 20, max_tokens=4096)
             engine.board, engine.events_endpoint = board, endpoint

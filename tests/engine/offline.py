@@ -11,7 +11,6 @@ if __name__ == "__main__":
     given = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args()
     llm = LLM(
         given.model,
-        block_size=given.block_size,
         kv_transfer_config=given.kv_transfer_config,
         skip_tokenizer_init=True,
         enforce_eager=True,

@@ -12,7 +12,6 @@ from tests.support.vllm_server import (
     RIGHT_GAP,
     Answer,
     VllmServer,
-    block_flags,
     connector_flags,
     tokens,
 )
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.engine
 # Without bf16 instructions float32 is seven times as fast, but the GDN kernel needs bf16.
 FLOAT32 = ["--dtype", "float32"]
 FLAGS = {
-    "gdn": block_flags(),
+    "gdn": [],
     "window": FLOAT32,
     "dense": FLOAT32,
     "smollm2": FLOAT32,

@@ -18,7 +18,6 @@ from tests.support.vllm_server import (
     ENVIRONMENT,
     RIGHT_GAP,
     VllmServer,
-    block_flags,
     connector_flags,
     tokens,
 )
@@ -42,7 +41,7 @@ def test_an_engine_on_its_own_pool_resumes_anothers_conversation(engines, pools,
 
 def test_the_disk_outlives_engine_and_pool_and_a_flipped_bit_is_recomputed(hybrid, tmp_path):
     with PoolProcess("--storage", f"lmcache+fs://{tmp_path}") as pool:
-        command = [hybrid, *block_flags(), *connector_flags(pool)]
+        command = [hybrid, *connector_flags(pool)]
         with VllmServer(*command) as engine:
             first = engine.complete(tokens(3000, "disk"), 20)
             engine.forget()
@@ -69,12 +68,13 @@ def test_the_disk_outlives_engine_and_pool_and_a_flipped_bit_is_recomputed(hybri
 
 def test_tp2_resumes_exactly_in_an_engine_with_another_block_size(hybrid, pool):
     command = [hybrid, "--tensor-parallel-size", 2, *connector_flags(pool)]
-    with VllmServer(*command, *block_flags(400)) as engine:
+    with VllmServer(*command, "--block-size", 384) as engine:
+        assert engine.block_tokens == 384
         first, other = (engine.complete(tokens(1500, seed), 20) for seed in ("one", "other"))
         engine.forget()
         assert_resumes(engine, other)
-    with VllmServer(*command, *block_flags(624)) as engine:
-        assert engine.block_tokens == 624
+    with VllmServer(*command, "--block-size", 640) as engine:
+        assert engine.block_tokens == 640
         resumed = assert_resumes(engine, first)
         engine.forget()
         with zeroed(memory_of(pool)):
@@ -98,7 +98,7 @@ def test_weights_are_known_by_their_contents_not_their_path(engine, pool, hybrid
 def generate_offline(model, pool, prompt):
     """The tokens reused, and the transcript."""
     command = [sys.executable, Path(__file__).with_name("offline.py"), "--model", model]
-    command += [*block_flags(), *connector_flags(pool)]
+    command += connector_flags(pool)
     printed = subprocess.check_output(
         list(map(str, command)), input=json.dumps(prompt), text=True, env=os.environ | ENVIRONMENT
     )

@@ -11,7 +11,7 @@ import pytest
 
 from tests.engine.turns import assert_resumes, wait_for_hits
 from tests.support.pools import NEWER_KVPLUG, PoolProcess
-from tests.support.vllm_server import CONNECTOR, VllmServer, block_flags, connector_flags, tokens
+from tests.support.vllm_server import CONNECTOR, VllmServer, connector_flags, tokens
 
 pytestmark = pytest.mark.engine
 
@@ -21,7 +21,7 @@ def test_engines_race_to_start_one_pool_over_a_stale_socket_and_again_when_it_di
         with socket.socket(socket.AF_UNIX) as stale:
             stale.bind(str(pool.socket))
         config = CONNECTOR | {"kv_connector_extra_config": {"pool_size": "64MiB"}}
-        command = [hybrid, *block_flags(), "--kv-transfer-config", json.dumps(config)]
+        command = [hybrid, "--kv-transfer-config", json.dumps(config)]
 
         def start(_):
             return stack.enter_context(

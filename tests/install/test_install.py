@@ -11,7 +11,7 @@ import pytest
 from tests.engine.turns import assert_resumes
 from tests.support.pools import PoolProcess
 from tests.support.tiny_models import build_tiny_model
-from tests.support.vllm_server import CONNECTOR, VllmServer, block_flags, tokens
+from tests.support.vllm_server import CONNECTOR, VllmServer, tokens
 
 pytestmark = pytest.mark.slow
 
@@ -94,8 +94,8 @@ def test_it_does_the_main_job_beside_an_engine(source, engine_environment, tmp_p
     run(*pip, "install", source)
     assert before < set(run(*freeze).splitlines())
 
-    command = [build_tiny_model("light-gdn", tmp_path / "model"), *block_flags()]
-    command += ["--kv-transfer-config", json.dumps(CONNECTOR)]
+    model = build_tiny_model("light-gdn", tmp_path / "model")
+    command = [model, "--kv-transfer-config", json.dumps(CONNECTOR)]
     with PoolProcess(start=False) as pool:
         options = {"vllm": engine_environment / "bin/vllm"}
         options["env"] = {"KVPLUG_SOCKET": str(pool.socket)}

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def memory_of(pool):
-    return np.frombuffer(pool.client(None).memory.view, np.uint8)
+    return np.frombuffer(pool.client(None).memory.view, np.uint64)
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def zeroed(memory, where=slice(None)):
 
 
 def written_by(action, memory):
-    """The indices of the bytes that `action()` changes."""
+    """The indices of the words that `action()` changes."""
     before = memory.copy()
     action()
     return np.flatnonzero(memory != before)

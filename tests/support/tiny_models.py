@@ -100,6 +100,7 @@ FAMILIES = {
         {
             "num_key_value_heads": 4,
             "first_k_dense_replace": 4,
+            "moe_layer_freq": 1,
             "q_lora_rank": None,
             "kv_lora_rank": 64,
             "qk_rope_head_dim": 32,
@@ -131,10 +132,17 @@ def build_tiny_model(family, folder, seed=0):
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family))
+    config, is_gdn = tiny_config(family), family in ("gdn", "light-gdn")
+    if is_gdn and torch.cpu._is_amx_tile_supported():
+        config.head_dim = 80  # vLLM packs other sizes into AMX tiles, which kvplug cannot split.
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.data.fill_(-5)  # A state that decays slowly, so that a wrong one shows.
+        elif is_gdn and name.endswith("q_norm.weight"):
+            parameter.data.fill_(2)  # Sharp attention, or the states would drown out wrong rows.
+        elif family == "gdn" and name.endswith("self_attn.o_proj.weight"):
+            parameter.data.mul_(3)
     model.to(torch.bfloat16).save_pretrained(folder)
     wait_out_the_second()
     return Path(folder)

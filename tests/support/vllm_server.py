@@ -39,13 +39,6 @@ def tokens(count, seed):
     return [generator.randrange(10, 2048) for _ in range(count)]
 
 
-def block_flags(block_tokens=None):
-    """For a bf16 hybrid. AMX packs blocks of 32n tokens in tiles, which kvplug cannot split."""
-    if block_tokens is None and "amx_tile" in Path("/proc/cpuinfo").read_text():
-        block_tokens = 656
-    return ["--block-size", block_tokens] if block_tokens else []
-
-
 def connector_flags(pool, **settings):
     ours = {
         "socket": str(pool.socket),
