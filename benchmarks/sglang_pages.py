@@ -55,7 +55,7 @@ def report() -> str:
     ]
     for case, page, *ratios, object_bytes in measure():
         cells = " | ".join(map(str, ratios))
-        lines.append(f"| {case} | {page} | {cells} | {object_bytes / 2**20:g} MiB |")
+        lines.append(f"| {case} | {page} | {cells} | {object_bytes / 2**20:.0f} MiB |")
     method = (
         "Speeds as ratios within a round: medians, with the lowest and highest. A prompt of "
         "about 256 MiB of KV, in host memory, goes through SGLang's radix cache to a pool and "
