@@ -3,6 +3,7 @@
 The scheduler, the connector and the pool are real; the model is the rig's. Needs 5 GiB of memory.
 """
 
+import contextlib
 import random
 import statistics
 import time
@@ -101,9 +102,9 @@ class _TimedEngine:
 
     def _timed(self, method):
         def timed(*args):
-            started = time.perf_counter()
+            started = time.thread_time()
             result = method(*args)
-            self._seconds += time.perf_counter() - started
+            self._seconds += time.thread_time() - started
             return result
 
         return timed
@@ -115,15 +116,22 @@ def _next_token(run):
     return [run.script.tokens[run.known - 1]]
 
 
-def decode_steps(rounds=7, steps=200):
+def decode_steps(rounds=10, steps=80):
     ratios, milliseconds = [], []
     with PoolProcess() as pool:
-        for _ in range(rounds):
-            with Engine(_BUSY, pool) as ours, Engine(_BUSY.but(role=None), pool) as bare:
-                engines = _TimedEngine(ours), _TimedEngine(bare)
-                pairs = [[e.seconds_in_the_scheduler() for e in engines] for _ in range(steps)]
-            ratios.append(statistics.median(with_us / without for with_us, without in pairs))
-            milliseconds.append(1000 * statistics.median(with_us for with_us, _ in pairs))
+        for turn in range(rounds):
+            roles = ["kv_both", None][:: 1 if turn % 2 else -1]
+            with contextlib.ExitStack() as stack:
+                engines = {
+                    role: _TimedEngine(stack.enter_context(Engine(_BUSY.but(role=role), pool)))
+                    for role in roles
+                }
+                rows = [
+                    {role: engine.seconds_in_the_scheduler() for role, engine in engines.items()}
+                    for _ in range(steps)
+                ]
+            ratios.append(statistics.median(row["kv_both"] / row[None] for row in rows))
+            milliseconds.append(1000 * statistics.median(row["kv_both"] for row in rows))
     return {"ratio": Spread.of(ratios), "ms": Spread.of(milliseconds)}
 
 
@@ -145,7 +153,8 @@ def report():
 
 vLLM's real scheduler runs over a simulated model. A lookup is timed until its answer is back from
 a pool process that holds {OBJECTS:,} objects; asking again computed {again} hashes. A decode step
-is `schedule` plus `update_from_output`, with async scheduling, on two engines that take turns.
+is the CPU time of `schedule` and `update_from_output` for a hybrid with async scheduling, on two
+engines that take turns; each round gives its median step.
 """
 
 

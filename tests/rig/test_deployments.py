@@ -51,7 +51,7 @@ DEPLOYMENTS = {
     "steps-shorter-than-a-block": (HYBRID.but(max_num_batched_tokens=20), 288),
     "chunked-window": (WINDOWED.but(max_num_batched_tokens=23), 288),
     "prefix-match-unit": (HYBRID.but(prefix_match_unit=4), 300),
-    "checkpoint-in-kernel": (HYBRID.but(checkpoint_alignment=4, prefix_match_unit=4), 300),
+    "checkpoint-in-kernel": (HYBRID.but(checkpoint_alignment=4), 288),
     "dense-no-prefix-caching": (DENSE.but(enable_prefix_caching=False), 300),
     "hybrid-no-prefix-caching": (HYBRID.but(enable_prefix_caching=False), 0),
 }

@@ -52,6 +52,18 @@ def test_an_unknown_kind_of_group_is_refused(start, monkeypatch):
         start(WINDOWED)
 
 
+def test_checkpoints_inside_a_block_are_refused_on_the_vllm_that_mislabels_them(start):
+    import vllm
+
+    blueprint = HYBRID.but(checkpoint_alignment=4, prefix_match_unit=4)
+    if vllm.__version__.startswith("0.32"):
+        with pytest.raises(ConfigError, match="--prefix-match-unit"):
+            start(blueprint)
+    else:
+        engine = start(blueprint)
+        assert [engine.run(tokens(301)).reused for _ in range(2)] == [0, 300]
+
+
 def test_a_tested_version_starts_without_a_warning(start, warnings):
     start(HYBRID.but(tp=2)).run(tokens(100))
     assert warnings() == []

@@ -35,7 +35,7 @@ BLUEPRINTS = {
         "window": WINDOWED.but(blocks=64, pp=2, layers=(WINDOW, ATTENTION) * 2),
         "hybrid": HYBRID.but(blocks=26, async_scheduling=True, **_FINE),
         "mla-hybrid": MLA_HYBRID.but(blocks=18, interleave=4),
-        "checkpoints": HYBRID.but(blocks=30, checkpoint_alignment=16, **_FINE),
+        "checkpoints": HYBRID.but(blocks=30, checkpoint_alignment=16),
         "mtp": HYBRID.but(blocks=48, speculation="mtp", async_scheduling=True),
         "ngram": WINDOWED.but(blocks=64, speculation="ngram"),
         "multi-mtp": DENSE.but(blocks=48, speculation="multi-mtp"),

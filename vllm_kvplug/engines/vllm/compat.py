@@ -71,6 +71,13 @@ def lookahead_tokens(vllm_config: Any) -> int:
     return max(int(vllm_config.num_prefill_lookahead_tokens), hashed)
 
 
+def mislabels_mid_block_states() -> bool:
+    """Whether a step that starts inside a block, and leaves an in-kernel checkpoint, can make vLLM
+    cache the state that it started from as the one at that block's end."""
+    since_fixed = ("_record_mid_block_states", "Params")
+    return not any(hasattr(managers.MambaManager, name) for name in since_fixed)
+
+
 def may_reuse(request: Any) -> bool:
     """False where the request needs its prompt computed, as for prompt log-probabilities."""
     if hasattr(request, "skip_reading_external_kv"):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_kvplug.engines.vllm.compat import EngineGroup
+from vllm_kvplug.engines.vllm.compat import EngineGroup, mislabels_mid_block_states
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.projection.geometry import GroupKind
 
@@ -19,6 +19,10 @@ def refuse_unsupported(vllm_config: Any, groups: Sequence[EngineGroup]) -> None:
         or "prefix_lm" in str(vllm_config.scheduler_config.scheduler_cls)
         or any(getattr(spec, "non_causal", False) for g in groups for spec in g.specs.values())
     )
+    unit = vllm_config.cache_config.prefix_match_unit
+    checkpoints_inside_blocks = any(
+        group.checkpoints_in_kernel and unit and unit < group.block_size for group in groups
+    )
     refusals = {
         "a model whose tokens attend to later ones": bidirectional,
         "prefill context parallelism; set --prefill-context-parallel-size 1": (
@@ -26,6 +30,10 @@ def refuse_unsupported(vllm_config: Any, groups: Sequence[EngineGroup]) -> None:
         ),
         "a scheduler on every rank; choose another --distributed-executor-backend": (
             parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
+        ),
+        "--prefix-match-unit with this model on this vLLM, which then caches wrong states; "
+        "leave it out, or install vLLM 0.35": (
+            checkpoints_inside_blocks and mislabels_mid_block_states()
         ),
     }
     for what, applies in refusals.items():
