@@ -46,10 +46,10 @@ test-quick: setup
 test: setup test-rig
 	$(BIN)/pytest -m "not (rig or sglang or rdma)"
 
-# vLLM's real scheduler over a simulated model, on 0.32 and then on 0.35.
+# vLLM's real scheduler over a simulated model, on 0.32 and 0.35 side by side.
 test-rig: .venv/.ready .venv-vllm35/.ready
-	$(BIN)/pytest tests/rig -m rig
-	PYTHONPATH=.venv-vllm35 $(BIN)/pytest tests/rig -m rig
+	$(BIN)/pytest -q tests/rig -m rig & \
+	PYTHONPATH=.venv-vllm35 $(BIN)/pytest -q tests/rig -m rig; status=$$?; wait $$! && exit $$status
 
 # `make test-rig` runs a short form of it.
 test-storm: .venv/.ready .venv-vllm35/.ready
