@@ -65,8 +65,7 @@ soak: setup
 	$(BIN)/python -m tests.soak.run
 
 test-sglang: setup setup-sglang
-	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/pytest tests/sglang/in_process
-	$(BIN)/pytest tests/sglang
+	scripts/test-sglang.sh
 
 test-rdma: setup
 	scripts/test-rdma.sh
