@@ -69,10 +69,12 @@ def _bench_peer(url: str, record_bytes: int, records: int, as_json: bool) -> Non
         print(json.dumps(speeds._asdict(), indent=2))
         return
     table = Table("", "tier", "beside", "ratio", box=None, pad_edge=False)
-    plain = f"{speeds.socket_gb_per_s:.2f} GB/s on plain sockets"
-    for step, ours, ratio in (
-        ("first get", speeds.first_get_gb_per_s, speeds.first_get_vs_socket),
-        ("later gets", speeds.get_gb_per_s, speeds.get_vs_socket),
+    one = f"{speeds.socket_gb_per_s:.2f} GB/s on one plain socket"
+    four = f"{speeds.four_sockets_gb_per_s:.2f} GB/s on four"
+    for step, ours, plain, ratio in (
+        ("first get", speeds.first_get_gb_per_s, one, speeds.first_get_vs_socket),
+        ("later gets", speeds.get_gb_per_s, one, speeds.get_vs_socket),
+        ("later gets", speeds.get_gb_per_s, four, speeds.get_vs_four_sockets),
     ):
         table.add_row(step, f"{ours:.2f} GB/s", plain, f"{ratio:.2f}")
     print(f"{speeds.tier}: {records:,} records of {format_size(record_bytes)}")
