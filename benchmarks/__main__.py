@@ -41,14 +41,13 @@ def hardware():
 
 def section(name):
     """Each runs in a process of its own, so that none inherits another's heap or threads."""
-    environment = ".venv-sglang" if name.startswith("sglang") else ".venv"
-    command = [f"{environment}/bin/python", "-m", f"benchmarks.{name}"]
+    command = [sys.executable, "-m", f"benchmarks.{name}"]
     print(f"Measuring: {TITLES[name]}...", flush=True)
     ended = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     print(ended.stdout)
     if ended.returncode:
         return None
-    return f"\n{ended.stdout.strip()}\n\n`{' '.join(command)}`, on {hardware()}.\n"
+    return f"\n{ended.stdout.strip()}\n\nMeasured by `make bench ONLY={name}`, on {hardware()}.\n"
 
 
 def main(names):

@@ -1,6 +1,6 @@
 """Stores and loads through SGLang's radix cache and our linker, at page sizes 1, 16 and 64.
 
-Run `python -m benchmarks.sglang_pages`. It measures in the environment that `make setup-sglang`
+Run `python -m benchmarks.sglang_pages`. It measures in the environment that `make bench`
 builds, with no model running.
 """
 
