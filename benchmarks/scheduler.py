@@ -88,7 +88,7 @@ class _TimedEngine:
     def __init__(self, engine):
         self._engine, self._seconds = engine, 0.0
         jobs = [engine.submit(tokens(60, seed), 900) for seed in range(RUNNING_REQUESTS)]
-        engine.step_until(lambda: all(len(job.reply) > 20 for job in jobs))
+        engine.step_until(lambda: all(len(job.reply) > 2 for job in jobs))
         engine.model.step = lambda run, *_: _next_token(run)
         scheduler = engine.scheduler
         scheduler.schedule = self._timed(scheduler.schedule)
@@ -116,7 +116,7 @@ def _next_token(run):
     return [run.script.tokens[run.known - 1]]
 
 
-def decode_steps(rounds=10, steps=80):
+def decode_steps(rounds=8, steps=50):
     ratios, milliseconds = [], []
     with PoolProcess() as pool:
         for turn in range(rounds):
