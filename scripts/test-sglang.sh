@@ -5,10 +5,10 @@ cd "$(dirname "$0")/.."
 
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
-PATH=$PWD/.venv-sglang/bin:$PATH .venv-sglang/bin/pytest tests/sglang/in_process "$@" > "$log" 2>&1 &
+PATH=$PWD/.venv-sglang/bin:$PATH .venv-sglang/bin/pytest tests/sglang/in_process > "$log" 2>&1 &
 
 status=0
-.venv/bin/pytest tests/sglang "$@" || status=$?
+.venv/bin/pytest tests/sglang || status=$?
 wait $! || status=$?
 cat "$log"
 exit $status
