@@ -4,6 +4,8 @@ import os
 import time
 from pathlib import Path
 
+from tests.support.pools import wait_until
+
 
 def children(pid):
     """Those of one thread come oldest first."""
@@ -30,6 +32,18 @@ def cores_used(*pools):
     before = cpu_seconds()
     time.sleep(2)
     return (cpu_seconds() - before) / 2
+
+
+def wait_until_no_thread_spins(*pools):
+    """Until each thread of the pools and their drivers has been seen asleep, or has ended."""
+    pids = [pid for pool in pools for pid in (pool.pid, *children(pool.pid))]
+    awake = [f"{pid}/task/{tid}" for pid in pids for tid in os.listdir(f"/proc/{pid}/task")]
+
+    def all_slept():
+        awake[:] = [thread for thread in awake if state(thread) not in "SZ"]
+        return not awake
+
+    wait_until(all_slept, timeout_s=20)  # Sooner than idle endpoints are closed.
 
 
 def _status(pid):

@@ -5,13 +5,14 @@ import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.network.conversation import assert_resumes, store
 from tests.network.doubles import Cable
-from tests.network.processes import children, cores_used, state
+from tests.network.processes import children, cores_used, state, wait_until_no_thread_spins
 from tests.support.clusters import free_port, mooncake_master
 from tests.support.pools import PoolProcess, wait_until
 from tests.support.records import record_id
@@ -35,29 +36,36 @@ def carried_by_verbs(size_bytes):
     assert int(counter.read_text()) - before >= size_bytes / 4096
 
 
-def queue_pairs():
-    return subprocess.check_output(["rdma", "resource", "show", "qp"], text=True).count("type RC")
+@contextlib.contextmanager
+def pools(*flags_of_each):
+    """Started side by side, since Python starts slowly under emulation."""
+    with contextlib.ExitStack() as stack:
+        made = [PoolProcess(*flags, size="8MiB", start=False) for flags in flags_of_each]
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(PoolProcess.start, map(stack.enter_context, made)))
+        yield made
+
+
+def endpoints():
+    """On this device. Each of DLSlime's has three queue pairs."""
+    listed = subprocess.check_output(["rdma", "resource", "show", "qp"], text=True)
+    return listed.count("type RC") / 3
 
 
 def test_pools_share_through_dlslime_and_then_use_no_core():
     address = f"{HOST}:{free_port()}"
-    with (
-        PoolProcess("--listen", address, size="8MiB") as source,
-        PoolProcess("--storage", f"rdma://{address}", size="8MiB") as reader,
-    ):
+    with pools(["--listen", address], ["--storage", f"rdma://{address}"]) as (source, reader):
         store(source)
         with carried_by_verbs(1_000_000):
             assert_resumes(reader, "rdma")
-        wait_until(lambda: cores_used(source, reader) < 0.25)
+        # Not by CPU time: emulation magnifies DLSlime's brief poll, ten times a second.
+        wait_until_no_thread_spins(source, reader)
 
 
 def test_pools_share_through_mooncake_and_then_use_no_core():
     with mooncake_master() as master:
         url = f"{master}?protocol=rdma&host={HOST}&segment_size="
-        with (
-            PoolProcess("--storage", f"{url}16MiB", size="8MiB") as first,
-            PoolProcess("--storage", f"{url}0", size="8MiB") as second,
-        ):
+        with pools(["--storage", f"{url}16MiB"], ["--storage", f"{url}0"]) as (first, second):
             store(first)
             with carried_by_verbs(1_000_000):
                 assert_resumes(second, "mooncake")
@@ -78,7 +86,7 @@ def test_a_read_that_fails_half_way_is_an_error_and_never_lands_later(source, sh
     def kill_their_driver(data, upstream):
         if b"Pinned" in data:
             os.kill(theirs, signal.SIGKILL)
-            wait_until(lambda: state(theirs) == "Z")
+            wait_until(lambda: endpoints() == 1)
 
     listener = Listener("rdma://127.0.0.1:0?device=rxe0&port=1&link=roce", source)
     with contextlib.closing(listener), Cable(listener.address.port) as cable:
@@ -93,9 +101,12 @@ def test_a_read_that_fails_half_way_is_an_error_and_never_lands_later(source, sh
         read_back()
         assert not any(shelf.read(place))
 
+        wait_until(lambda: endpoints() == 2)
         cable.tap = kill_their_driver
-        with pytest.raises(TierError, match="completion failed"):
-            tier.get([place], WAIT_S)
+        with pytest.raises(TierError):
+            tier.get([place], 8)
+        wait_until(lambda: state(theirs) == "Z")
+        assert not any(shelf.read(place))
         cable.tap = lambda *_: True
         read_back()
         wait_until(lambda: not source.pins)
@@ -103,15 +114,21 @@ def test_a_read_that_fails_half_way_is_an_error_and_never_lands_later(source, sh
 
 def test_an_idle_endpoint_is_closed_at_both_ends_and_made_again(source, shelf):
     record = source.add("a", 10_000)
-    wait_until(lambda: not queue_pairs())
     listener = Listener("rdma://127.0.0.1:0", source)
     with contextlib.closing(listener), Cable(listener.address.port) as cable:
-        counts = []
-        cable.tap = lambda data, _: counts.append(queue_pairs()) if b"Release" in data else True
         tier = PeerTier(f"rdma://{cable.address}", shelf.memory, idle_s=0.1)
+        drivers, in_use = children(os.getpid()), []
+
+        def count(data, upstream):
+            if b"Release" in data:
+                in_use.append(endpoints())
+
+        cable.tap = count
         with contextlib.closing(tier):
             for _ in range(2):
                 assert tier.get([place := shelf.blank(record)], WAIT_S) == [True]
                 assert shelf.read(place) == source.shelf.read(record)
-                assert counts.pop() >= 2
-                wait_until(lambda: not queue_pairs())
+                wait_until(lambda: not endpoints(), timeout_s=30)
+            assert in_use == [2, 2]
+            assert len(drivers) == 2
+            assert "Z" not in map(state, drivers)

@@ -3,7 +3,6 @@
 import json
 import sys
 import threading
-import time
 from typing import Any
 
 from vllm_kvplug.errors import ConfigError
@@ -12,7 +11,7 @@ from vllm_kvplug.storage.remote.verbs import require_access
 _REGION = "pool"
 _READS_PER_POST = 1024
 """Well below a queue pair's depth, so one `process` call posts them all."""
-_SWEEP_S = 0.02
+_SWEEP_S = 1.0
 
 
 class Endpoints:
@@ -39,9 +38,10 @@ class Endpoints:
                 f"cannot use the RDMA device {device}: {error}. It needs a `ulimit -l` above the "
                 "pool's size"
             ) from error
-        # A running worker spins a core. Ours stays stopped, and `read` does its work.
+        # A running worker spins a core. Ours runs only after a `close`; else `read` does its work.
         self._worker = dlslime.RDMAWorker(device, 0)
         self._worker_lock = threading.Lock()
+        self._sweeps = 0
         self._new_endpoint = dlslime.RDMAEndpoint
         self._endpoints: dict[int, Any] = {}
         self._remote_regions: dict[int, int] = {}
@@ -64,15 +64,24 @@ class Endpoints:
                 [(*regions, *run) for run in runs[start : start + _READS_PER_POST]]
             )
             with self._worker_lock:
-                endpoint.process()
+                if not self._sweeps:
+                    endpoint.process()
             done.wait()
 
     def close(self, number: int) -> None:
         self._remote_regions.pop(number, None)
-        self._endpoints.pop(number).shutdown()
-        # The worker holds the last reference, and drops it only while it runs. What one sweep
-        # misses, the next collects.
         with self._worker_lock:
+            self._endpoints.pop(number).shutdown()
+            # The worker holds the last reference, drops it only while it runs, and does not say
+            # when it has. What one sweep misses, the next collects.
+            self._sweeps += 1
             self._worker.start()
-            time.sleep(_SWEEP_S)
-            self._worker.stop()
+        threading.Timer(_SWEEP_S, self._end_sweep).start()
+
+    def _end_sweep(self) -> None:
+        with self._worker_lock:
+            self._sweeps -= 1
+            if not self._sweeps:
+                self._worker.stop()
+                for endpoint in list(self._endpoints.values()):
+                    endpoint.process()  # Any read that was left to the worker.
