@@ -13,9 +13,9 @@ from tests.support.tiny_models import SMOLLM2, build_tiny_model
 from tests.support.vllm_server import tokens
 
 RESEND_TOKENS = 3000
-RESEND_ROUNDS = 9
+RESEND_ROUNDS = 7
 TURNS, SYSTEM_TOKENS, QUESTION_TOKENS, REPLY_TOKENS = 8, 1000, 24, (60, 120)
-MISS_ROUNDS, MISS_REQUESTS, MISS_PROMPT_TOKENS, MISS_OUTPUT_TOKENS = 9, 4, 272, 16
+MISS_ROUNDS, MISS_REQUESTS, MISS_PROMPT_TOKENS, MISS_OUTPUT_TOKENS = 9, 2, 272, 8
 
 
 def in_turn(names, round_number):

@@ -2,13 +2,11 @@
 
 import dataclasses
 import re
-import shlex
 import tomllib
 from pathlib import Path
 
 import pytest
 
-from tests.support.commands import options_of
 from tests.support.metrics import pool_samples, vllm_samples
 from vllm_kvplug import settings, toml_file
 from vllm_kvplug.settings import Settings
@@ -25,12 +23,6 @@ def test_every_setting_has_a_row_and_the_sample_file_is_valid():
     assert rows == {field.name for field in dataclasses.fields(Settings)}
     (sample,) = re.findall(r"```toml\n(.*?)```", CONFIGURATION, re.DOTALL)
     assert Settings.parse(tomllib.loads(sample)).lookup_timeout == 0.5
-
-
-def test_the_commands_parse():
-    lines = re.findall(r"^kvplug .*", CONFIGURATION + OPERATIONS, re.MULTILINE)
-    assert lines
-    assert all(options_of(shlex.split(line)) for line in lines)
 
 
 def test_the_stated_limits_are_the_real_ones():

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.controls import memory_of, zeroed
 from tests.support.conversations import drained
 from tests.support.pools import PoolProcess, wait_until
-from tests.support.sglang_server import SglangServer, linker_flags, zeroed
+from tests.support.sglang_server import SglangServer, linker_flags
 from tests.support.tiny_models import build_tiny_model
 from tests.support.vllm_server import RIGHT_GAP, VllmServer, connector_flags, tokens
 
@@ -75,7 +76,7 @@ class Family:
 
     def test_zeroed_bytes_give_a_wrong_answer(self, run):
         (cold,) = run.take()
-        with zeroed(run.pool):
+        with zeroed(memory_of(run.pool)):
             answer = run.server.complete(cold.prompt)
         assert answer.reused == self.resend_tokens
         assert answer.gap(cold) > 2 * self.right_gap

@@ -3,14 +3,12 @@
 import os
 import tempfile
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.pools import wait_until
 from tests.support.servers import ServerProcess, free_port
 from tests.support.vllm_server import Answer, tokens
 from vllm_kvplug.cli.flags import Engine, engine_flags
-from vllm_kvplug.prefix.entries import Scope
 
 BIN = Path(__file__).parents[2] / ".venv-sglang" / "bin"
 ENVIRONMENT = {
@@ -46,18 +44,6 @@ FAMILIES = {
 def linker_flags(pool, **settings):
     patient = {"autostart": False, "lookup_timeout": 30, "pool_timeout": 30}
     return engine_flags(Engine.SGLANG, {"socket": str(pool.socket), **patient, **settings})
-
-
-@contextmanager
-def zeroed(pool):
-    """For a control: the index still has every entry, and all their bytes are wrong."""
-    view = pool.client(Scope("control", 1, (), False)).memory.view
-    right = bytes(view)
-    view[:] = bytes(len(view))
-    try:
-        yield
-    finally:
-        view[:] = right
 
 
 class SglangServer(ServerProcess):
