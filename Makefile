@@ -25,7 +25,7 @@ soak: setup
 	$(BIN)/python -m tests.soak.run
 
 # Two targets at a time, a core each. Each prints its output when it ends.
-test: export OMP_NUM_THREADS = 1
+test: export OMP_WAIT_POLICY = PASSIVE
 test: setup
 	@echo "Running every test: about 20 minutes. For the inner loop, use make test-quick."
 	$(MAKE) --jobs=2 --keep-going --output-sync=target \

@@ -43,7 +43,9 @@ def test_every_pages_commands_parse():
 
 
 def test_every_make_target_exists():
-    named = {t for p in PAGES for t in re.findall(r"(?:`|^(?=.*#))make ([\w-]+)", p.read_text(), re.M)}
+    named = {
+        t for p in PAGES for t in re.findall(r"(?:`|^(?=.*#))make ([\w-]+)", p.read_text(), re.M)
+    }
     assert "demo" in named
     assert named <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M))
 

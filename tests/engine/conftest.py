@@ -1,13 +1,12 @@
 import json
-from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
 from tests.engine.turns import plug
 from tests.support.switchboard import Switchboard
 from tests.support.tiny_models import build_tiny_model
-from tests.support.vllm_server import VllmServer, connector_flags
+from tests.support.vllm_server import VllmServer, connector_flags, started_together
 
 
 @pytest.fixture(scope="session")
@@ -22,18 +21,21 @@ def hybrid(model_of):
 
 @pytest.fixture(scope="session")
 def running_engines(hybrid):
-    with ExitStack() as stack:
+    def start(board):
+        endpoint = f"ipc://{board.socket.with_name('events')}"
+        events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
+        flags = connector_flags(board, lookup_timeout=4, pool_timeout=4)
+        flags += ["--kv-events-config", json.dumps(events)]
+        engine = VllmServer(hybrid, *flags, cache_bytes=16 << 20, max_tokens=4096)
+        engine.board, engine.events_endpoint = board, endpoint
+        return engine
 
-        def start(board):
-            endpoint = f"ipc://{board.socket.with_name('events')}"
-            events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
-            flags = connector_flags(board, lookup_timeout=4, pool_timeout=4)
-            flags += ["--kv-events-config", json.dumps(events)]
-            engine = VllmServer(hybrid, *flags, cache_bytes=16 << 20, max_tokens=4096)
-            engine.board, engine.events_endpoint = board, endpoint
-            return stack.enter_context(engine)
-
-        yield [start(stack.enter_context(Switchboard())) for _ in range(2)]
+    with (
+        Switchboard() as one,
+        Switchboard() as other,
+        started_together(partial(start, one), partial(start, other)) as engines,
+    ):
+        yield engines
 
 
 @pytest.fixture

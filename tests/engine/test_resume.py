@@ -113,11 +113,11 @@ def test_a_zeroed_chunk_or_state_alone_fails_the_check(restarted, damaged):
 
     written = {
         "chunks": written_by(lambda: store(1), restarted.memory),
-        "resume point": written_by(lambda: store(60), restarted.memory),
+        "resume point": written_by(lambda: store(30), restarted.memory),
     }
     cold = server.cold(next_turn(answers[-1]))
     with zeroed(restarted.memory, written[damaged]):
         control = server.complete(cold.prompt)
         server.forget()
-    assert control.reused == 256 + 59
+    assert control.reused == 256 + 29
     assert control.gap(cold) > RIGHT_GAP

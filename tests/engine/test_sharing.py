@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from tests.support.vllm_server import (
     RIGHT_GAP,
     VllmServer,
     connector_flags,
+    started_together,
     tokens,
 )
 
@@ -67,18 +69,16 @@ def test_the_disk_outlives_engine_and_pool_and_a_flipped_bit_is_recomputed(hybri
 
 
 def test_tp2_resumes_exactly_in_an_engine_with_another_block_size(hybrid, pool):
-    command = [hybrid, "--tensor-parallel-size", 2, *connector_flags(pool)]
-    with VllmServer(*command, "--block-size", 384) as engine:
-        assert engine.block_tokens == 384
-        first, other = (engine.complete(tokens(1500, seed), 20) for seed in ("one", "other"))
-        engine.forget()
-        assert_resumes(engine, other)
-    with VllmServer(*command, "--block-size", 640) as engine:
-        assert engine.block_tokens == 640
-        resumed = assert_resumes(engine, first)
-        engine.forget()
+    start = partial(VllmServer, hybrid, "--tensor-parallel-size", 2, *connector_flags(pool))
+    with started_together(*(partial(start, "--block-size", n) for n in (384, 640))) as engines:
+        assert [engine.block_tokens for engine in engines] == [384, 640]
+        first, other = (engines[0].complete(tokens(1500, seed), 20) for seed in ("one", "other"))
+        engines[0].forget()
+        assert_resumes(engines[0], other)
+        resumed = assert_resumes(engines[1], first)
+        engines[1].forget()
         with zeroed(memory_of(pool)):
-            assert engine.complete(resumed.prompt).gap(resumed) > RIGHT_GAP
+            assert engines[1].complete(resumed.prompt).gap(resumed) > RIGHT_GAP
 
 
 def test_weights_are_known_by_their_contents_not_their_path(engine, pool, hybrid, tmp_path):

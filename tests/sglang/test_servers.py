@@ -49,7 +49,7 @@ class Family:
     prompt_tokens, resend_tokens, turn_tokens = 700, 688, 704
     """A prompt, and how much is reused by the same prompt and by the turn after its reply."""
     stored_prompts = 5
-    right_gap = RIGHT_GAP
+    right_gap = 0.2
 
     @classmethod
     def pool_flags(cls, folder):

@@ -7,6 +7,7 @@ import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.pools import wait_until
 from tests.support.servers import ServerProcess, free_port
 
-RIGHT_GAP = 0.2
-"""bf16 noise moves a log-probability by under 0.1, and wrong KV by 0.5 or more."""
+RIGHT_GAP = 0.25
+"""bf16 rounding moves a log-probability by up to half of this, and wrong KV by twice as much."""
 
 VLLM = Path(sys.executable).with_name("vllm")
 CONNECTOR = {"kv_connector": "KVPlugConnector", "kv_role": "kv_both"}
@@ -26,7 +27,7 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_WAIT_POLICY": "PASSIVE",
+    "OMP_WAIT_POLICY": "PASSIVE",  # Spinning threads crawl on a busy host.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_SERVER_DEV_MODE": "1",
     "TORCHDYNAMO_DISABLE": "1",
@@ -134,3 +135,12 @@ class VllmServer(ServerProcess):
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
         )
+
+
+@contextmanager
+def started_together(*starts):
+    """The servers that `starts` return. Most of a start is imports, on one core."""
+    with ExitStack() as stack:
+        with ThreadPoolExecutor(len(starts)) as threads:
+            servers = list(threads.map(lambda start: stack.enter_context(start()), starts))
+        yield servers

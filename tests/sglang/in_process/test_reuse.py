@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from tests.support.controls import memory_of, zeroed
 from tests.support.sglang_rig import Rank
-from tests.support.sglang_server import zeroed
 from tests.support.vllm_server import tokens
 
 pytestmark = pytest.mark.sglang
@@ -121,5 +121,9 @@ def test_the_settings_choose_the_chunk_and_the_points(pool):
 def test_the_rig_notices_wrong_bytes(pool, family):
     with Rank(pool, family) as rank:
         rank.serve(PROMPT)
-    with zeroed(pool), pytest.raises(AssertionError, match="wrong KV"), Rank(pool, family) as rank:
+    with (
+        zeroed(memory_of(pool)),
+        pytest.raises(AssertionError, match="wrong KV"),
+        Rank(pool, family) as rank,
+    ):
         rank.serve(PROMPT)
