@@ -7,7 +7,7 @@ import pytest
 
 from vllm_kvplug.prefix.weights import fingerprint
 
-SIZES = {"embedding": 1 << 20, "norm": 64, "head": 300_000}
+SIZES = {"embed_tokens.weight": 1 << 20, "norm": 64, "head": 300_000}
 SAMPLE_BYTES = 1 << 16
 
 
@@ -36,6 +36,14 @@ def test_a_copy_at_another_path_is_the_same_weights(tmp_path):
 def test_any_one_retrained_tensor_changes_the_key(tmp_path, tensor):
     before = key_of(save(tmp_path))
     assert key_of(save(tmp_path, **{tensor: "retrained"})) not in (before, None)
+
+
+def test_one_retrained_token_changes_the_key(tmp_path):
+    before, path = key_of(save(tmp_path)), tmp_path / "model.safetensors"
+    data = bytearray(path.read_bytes())
+    data[-(SIZES["head"] + SIZES["norm"] + 1)] ^= 1
+    path.write_bytes(data)
+    assert key_of(tmp_path) != before
 
 
 def test_a_shard_that_only_the_index_names_is_covered(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from vllm_kvplug.prefix.keys import Key, derive_key
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 PIECE_BYTES = 4096
 MAX_HEADER_BYTES = 256 << 20
+MAX_WHOLE_BYTES = 8 << 30
+_TRAINED_BY_ROW = re.compile(r"(embed_tokens|embeddings?|wte)\.weight$")
+"""A fine-tune may change only the rows of a few special tokens, which a sample would miss."""
 
 
 def weight_files(checkpoint: Path) -> list[Path]:
@@ -26,7 +30,7 @@ def weight_files(checkpoint: Path) -> list[Path]:
 
 
 def fingerprint(checkpoint: Path, loaded_after: float, sample_bytes: int = 256 << 20) -> Key | None:
-    """Hash about `sample_bytes`, spread over every tensor.
+    """Hash about `sample_bytes`, spread over every tensor, and token embeddings whole.
 
     None where the files cannot vouch for what an engine loaded: there are none, they cannot be
     read, or one changed after the time `loaded_after`.
@@ -49,24 +53,29 @@ def _sample(path: Path, pieces: int) -> str:
     hasher = blake3()
     with path.open("rb", buffering=0) as file:
         size_bytes = os.fstat(file.fileno()).st_size
-        tensors = [range(size_bytes)]
+        tensors = {"": range(size_bytes)}
         if path.suffix == ".safetensors":
             header_bytes = int.from_bytes(file.read(8), "little")
             header = file.read(min(header_bytes, MAX_HEADER_BYTES))
             hasher.update(header)
             tensors = _tensors(header, first_byte=8 + header_bytes)
         hasher.update(size_bytes.to_bytes(8, "little"))
-        for tensor in tensors:
-            for piece in _spread(tensor, max(pieces // len(tensors), 1)):
+        for name, tensor in tensors.items():
+            whole = _TRAINED_BY_ROW.search(name) and len(tensor) <= MAX_WHOLE_BYTES
+            for piece in _cut(tensor) if whole else _spread(tensor, max(pieces // len(tensors), 1)):
                 hasher.update(os.pread(file.fileno(), len(piece), piece.start))
     return hasher.hexdigest()
 
 
-def _tensors(header: bytes, first_byte: int) -> list[range]:
+def _tensors(header: bytes, first_byte: int) -> dict[str, range]:
     entries = json.loads(header)
     entries.pop("__metadata__", None)
-    offsets = sorted(entry["data_offsets"] for entry in entries.values())
-    return [range(first_byte + start, first_byte + stop) for start, stop in offsets]
+    offsets = sorted((*entry["data_offsets"], name) for name, entry in entries.items())
+    return {name: range(first_byte + start, first_byte + stop) for start, stop, name in offsets}
+
+
+def _cut(tensor: range, piece_bytes: int = 1 << 20) -> list[range]:
+    return [tensor[start : start + piece_bytes] for start in range(0, len(tensor), piece_bytes)]
 
 
 def _spread(tensor: range, pieces: int) -> list[range]:
