@@ -30,6 +30,13 @@ def test_a_store_failing_on_one_rank_is_no_hit(start, monkeypatch):
     assert engine.run(PROMPT).reused == 192
 
 
+def test_a_stage_that_is_never_told_to_save_still_ends_its_stores(start):
+    engine = start(HYBRID.but(pp=2))
+    engine.executor.workers[0].connector.wait_for_save = lambda: None
+    engine.run(PROMPT)
+    assert engine.run(PROMPT).reused == 192
+
+
 def test_a_request_larger_than_the_pool_reuses_the_prefix_that_fits(own_pool, start):
     engine = start(DENSE.with_settings(chunk_tokens=64), own_pool("64KiB"))
     engine.run(tokens(1000))

@@ -52,22 +52,22 @@ class WorkerSide:
         self._deployed = False
         self._loads: dict[str, Future[Moved]] = {}
         self._stores: dict[int, Future[Moved]] = {}
-        self._due: Collection[int] = ()
+        self._due: Mapping[int, Store] = {}
         self._moves: list[tuple[str, Moved]] = []
 
     def begin_step(self, step: Step) -> None:
         """Loads fill blocks that this step does not touch, so they can overlap it."""
         if step.deployment:
             self._deploy(step.deployment)
+        self._start_due_stores()  # With PP and speculation, some runners never end a step.
         for request_id, load in step.loads.items():
             self._loads[request_id] = self._mover.load(load)
         if self._relay:
             self._relay.ask(step.queries)
-        self._due = step.stores.keys()
+        self._due = step.stores
 
     def end_step(self, step: Step) -> None:
-        self._start_stores(step.stores)
-        self._due = ()
+        self._start_due_stores()
         if step.idle and self._loads:
             wait(self._loads.values(), IDLE_WAIT_S, return_when="FIRST_COMPLETED")
 
@@ -102,6 +102,10 @@ class WorkerSide:
         self._deployed = True
         if leads and deployment.relayed:
             self._relay = Relay(LocalPool(PoolClient(self._settings, scope)))
+
+    def _start_due_stores(self) -> None:
+        self._start_stores(self._due)
+        self._due = {}
 
     def _start_stores(self, stores: Mapping[int, Store]) -> None:
         for store_id, store in stores.items():
