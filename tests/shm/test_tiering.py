@@ -171,6 +171,36 @@ def test_a_frozen_tier_is_passed_over_until_it_thaws(pool_on, filled):
     wait_until(lambda: pool.figures()["up"])
 
 
+def test_lookups_that_gave_up_leave_no_backlog(pool_on, filled, monkeypatch):
+    monkeypatch.setattr(link, "_STALLED_S", 600)
+    pool = pool_on(tier := filled())
+    tier.open["exists"].clear()
+    for seed in range(20):
+        assert pool.talker(wait_s=0.01).resume(prompt(seed, 1000)) == 0
+    tier.open["exists"].set()
+    assert pool.talker().resume(TOKENS) == 2777
+    asked = {id.key for id in tier.counts("exists")}
+    chains = (pool.talker().chain(prompt(seed, 1000)).keys(1000) for seed in range(20))
+    assert sum(not asked.isdisjoint(chain[1:]) for chain in chains) in range(1, 5)
+
+
+def test_a_pool_that_was_out_of_threads_recovers(pool_on, filled, monkeypatch):
+    pool = pool_on(tier := filled())
+    with monkeypatch.context() as patch:
+        patch.setattr(link.threading.Thread, "start", Mock(side_effect=RuntimeError("no thread")))
+        pool.talker().store(tokens := prompt("new", 1000), {1000: PointKind.END})
+        wait_until(lambda: pool.figures()["errors"])
+    pool.drain()
+    assert pool.talker().resume(TOKENS) == 2777
+    assert pool_on(DictTier(stored=tier.stored)).talker().resume(tokens) == 1000
+
+
+def test_a_read_that_missed_stored_no_bytes(pool_on):
+    talker = (pool := pool_on(DictTier())).talker()
+    assert talker.call(Fetch(talker.chain(TOKENS).keys(3000), None, 60)).resident_chunks == 0
+    assert pool.stats().counters.stored_bytes == 0
+
+
 def test_a_failing_tier_is_logged_once_and_gets_its_writes_later(pool_on, caplog):
     pool = pool_on(tier := DictTier())
     tier.failing = True

@@ -82,12 +82,13 @@ class Reservation(Ticket):
 
     def commit(self, failed: Container[Entry] = ()) -> None:
         """Make the slots readable, but give up those of the `failed` entries."""
-        self._store.counters.stored_bytes += self.payload_bytes
         writes = [write for write in self.writes if write[0] not in failed]
         self.writes = [write for write in self.writes if write[0] in failed]
         for entry, parts in writes:
             entry.writing &= ~parts
             entry.missing &= ~parts
+            slots = (slot for part, slot in enumerate(entry.slots) if parts >> part & 1)
+            self._store.counters.stored_bytes += sum(e.length_bytes for s in slots for e in s)
             if not entry.missing:
                 del self._tree.incomplete[entry]
                 self._store.complete(entry)

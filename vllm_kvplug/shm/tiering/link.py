@@ -15,7 +15,7 @@ from vllm_kvplug.errors import TierError
 from vllm_kvplug.storage.record import Verdict, check, seal
 from vllm_kvplug.storage.tier import PROBE, Record, RecordId, Tier
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 ASK_TIMEOUT_S = 5.0
@@ -65,7 +65,7 @@ class Backoff:
         now = time.monotonic()
         if now - self._faulted_at > _FORGET_S:
             self._rest_s = _FIRST_REST_S
-            log.warning("%s: %s; it will be tried again", self._name, ascii(fault)[1:-1])
+            logger.warning("%s: %s; it will be tried again", self._name, ascii(fault)[1:-1])
         self._faulted_at = now
 
     async def rest(self) -> None:
@@ -97,8 +97,7 @@ class Link:
 
     async def exists(self, ids: Sequence[RecordId]) -> list[bool]:
         started_at = time.monotonic()
-        # Shielded, so that a lookup which gives up leaves the lane taken until the call ends.
-        found = await asyncio.shield(spawn(self._ask(ids))) if self.up.is_set() else None
+        found = await self._ask(ids) if self.up.is_set() else None
         self.stats.asks += 1
         self.stats.ask_seconds += time.monotonic() - started_at
         return found or [False] * len(ids)
@@ -169,21 +168,29 @@ class Link:
     async def _call(
         self, lane: asyncio.Semaphore, work: Callable[[], T], due_s: float, probing: bool = False
     ) -> T | None:
-        """None on a fault. It ends only when `work` does, which may be using the pool's memory."""
-        async with lane:
-            if not (self.up.is_set() or probing):
-                return None
-            call = _in_thread(work)
-            self._late_at[call] = time.monotonic() + due_s
-            try:
-                if not (await asyncio.wait([call], timeout=due_s + 2 * ASK_TIMEOUT_S))[0]:
-                    self._fail("does not answer")
-                return await call
-            except Exception as error:
-                self._fail(str(error) if isinstance(error, TierError) else repr(error))
-                return None
-            finally:
-                del self._late_at[call]
+        """None on a fault. It ends only when `work` does, which may be using the pool's memory.
+
+        A caller that gives up leaves the queue, but work that has begun keeps its lane.
+        """
+        await lane.acquire()
+        running = spawn(self._run(work, due_s, probing))
+        running.add_done_callback(lambda _: lane.release())
+        return await asyncio.shield(running)
+
+    async def _run(self, work: Callable[[], T], due_s: float, probing: bool) -> T | None:
+        if not (self.up.is_set() or probing):
+            return None
+        call = _in_thread(work)
+        self._late_at[call] = time.monotonic() + due_s
+        try:
+            if not (await asyncio.wait([call], timeout=due_s + 2 * ASK_TIMEOUT_S))[0]:
+                self._fail("does not answer")
+            return await call
+        except Exception as error:
+            self._fail(str(error) if isinstance(error, TierError) else repr(error))
+            return None
+        finally:
+            del self._late_at[call]
 
     def _stalled(self) -> bool:
         return min(self._late_at.values(), default=float("inf")) < time.monotonic()
@@ -217,5 +224,8 @@ def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
             future.set_exception(error)
 
     future.set_running_or_notify_cancel()
-    threading.Thread(target=run, name="tier", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="tier", daemon=True).start()
+    except RuntimeError as error:  # At the limit of threads.
+        future.set_exception(error)
     return asyncio.wrap_future(future)

@@ -112,7 +112,7 @@ class AdapterTier(Tier):
 
     @contextmanager
     def _connected(self) -> Iterator[Adapter]:
-        """An adapter to use. One that fails is replaced, since none of them reconnects."""
+        """An adapter to use. A stateless one that fails is replaced, since none reconnects."""
         try:
             with self._lock:
                 if self._adapter and self._adapter.worn_out:

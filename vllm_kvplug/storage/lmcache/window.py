@@ -34,6 +34,8 @@ class Window:
     def revoke(self) -> None:
         """Cut the buffers off from the pool, so that a transfer that is still going is harmless."""
         self._remap(0, len(self._map), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        for earlier in _revoked:  # Give back the pages that late transfers have filled since.
+            earlier.madvise(mmap.MADV_DONTNEED)
         _revoked.append(self._map)
 
     def _remap(self, start: int, length: int, flags: int, fd: int, offset: int) -> None:

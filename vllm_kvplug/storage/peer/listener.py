@@ -85,7 +85,10 @@ class Listener:
                     oldest.interrupt()
                 self._strangers[channel] = None
                 self._threads.add(thread)
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:  # Out of threads for now.
+                self._dismiss(channel, thread)
 
     def _serve(self, channel: Channel) -> None:
         try:
@@ -102,11 +105,14 @@ class Listener:
             # Anyone can cause this, so it must not be able to fill the log.
             logger.debug("a peer's connection ended: %s", error)
         finally:
-            with self._lock:
-                self._strangers.pop(channel, None)
-                self._readers.discard(channel)
-                self._threads.discard(threading.current_thread())
-            channel.close()
+            self._dismiss(channel, threading.current_thread())
+
+    def _dismiss(self, channel: Channel, thread: threading.Thread) -> None:
+        with self._lock:
+            self._strangers.pop(channel, None)
+            self._readers.discard(channel)
+            self._threads.discard(thread)
+        channel.close()
 
 
 def _bind(address: Address) -> socket.socket:
