@@ -16,14 +16,14 @@ from vllm_kvplug.cli.replay_plot import draw
 from vllm_kvplug.models.contenders import Contender, Eviction, rivals
 from vllm_kvplug.models.plan import Plan
 from vllm_kvplug.models.replay import replay
-from vllm_kvplug.models.sizing import Deployment
+from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.models.trace import read_trace
 from vllm_kvplug.sizes import format_size
 
 PLOT = Path(__file__).parents[1] / "docs" / "hit-rate.png"
 PLANS = {
-    "Kimi-K3": Plan.of("kimi-k3", Deployment(tp=8, dcp=8, kv_cache_dtype="fp8")),
-    "Llama-3.1-8B": Plan.of("llama-3.1-8b", Deployment(), chunk_tokens=1024),
+    "Kimi-K3": Plan.of("kimi-k3", EngineFlags(tp=8, dcp=8, kv_cache_dtype="fp8")),
+    "Llama-3.1-8B": Plan.of("llama-3.1-8b", EngineFlags(), chunk_tokens=1024),
 }
 TARGETS = {128: 13, 256: 20, 512: 26, 1024: 30}
 """In percent, by the pool's size in GiB."""

@@ -12,7 +12,7 @@ from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.sizes import parse_size, quote, split_quantity
 from vllm_kvplug.storage.remote.address import listen_url
-from vllm_kvplug.storage.urls import check_spec
+from vllm_kvplug.storage.urls import TierSpec, check_spec
 from vllm_kvplug.toml_file import read_toml
 
 __all__ = ["Settings", "split_address"]
@@ -20,9 +20,6 @@ __all__ = ["Settings", "split_address"]
 MAX_SOCKET_PATH_BYTES = 107
 MIN_POOL_BYTES = 1 << 16
 MAX_TIMEOUT_S = 3600
-
-StorageSetting = str | dict[str, Any]
-"""A tier's URL, or a table of its options."""
 
 
 def default_socket() -> Path:
@@ -40,7 +37,7 @@ class Settings:
     chunk_tokens: int | None = None
     resume_points: frozenset[PointKind] = frozenset(PointKind)
     geometry: Path | None = None
-    storage: tuple[StorageSetting, ...] = field(default=(), repr=False)
+    storage: tuple[TierSpec, ...] = field(default=(), repr=False)
     """May hold credentials."""
     lookup_timeout: float = 2.0
     """The longest that a lookup delays a request, in seconds."""
@@ -181,8 +178,8 @@ def _kinds(value: object) -> frozenset[PointKind]:
     return frozenset(kinds)
 
 
-def _storage(value: object) -> tuple[StorageSetting, ...]:
-    tiers: list[StorageSetting] = []
+def _storage(value: object) -> tuple[TierSpec, ...]:
+    tiers: list[TierSpec] = []
     for number, tier in enumerate(value if isinstance(value, list | tuple) else [value], 1):
         if isinstance(tier, Mapping):
             tiers.append(dict(tier))

@@ -17,7 +17,7 @@ from tests.support.pools import KVPLUG
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.catalog import MAX_JSON_BYTES, match_bundled
 from vllm_kvplug.models.derive import derive
-from vllm_kvplug.models.sizing import Deployment, size_caches
+from vllm_kvplug.models.sizing import EngineFlags, size_caches
 
 K3_FLAGS = "--tp 8 --dcp 8 --kv-cache-dtype fp8"
 K3_SIZES = [12_288, 1536, 2_654_208, 56_171_520]
@@ -171,7 +171,7 @@ def test_a_damaged_config_is_sized_or_refused(name, data):
     keys = [*config, "layer_types", "quantization_config", "text_config"]
     model = derive(config | {data.draw(st.sampled_from(keys)): data.draw(JUNK)})
     try:
-        caches = size_caches(model, Deployment())
+        caches = size_caches(model, EngineFlags())
     except ConfigError:
         return
     assert all(cache.layers * cache.layer_bytes * cache.group.tokens_per_block for cache in caches)

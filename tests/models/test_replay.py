@@ -10,7 +10,7 @@ import pytest
 from vllm_kvplug.models.contenders import Contender
 from vllm_kvplug.models.plan import Plan
 from vllm_kvplug.models.replay import replay
-from vllm_kvplug.models.sizing import Deployment
+from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.models.trace import Request
 
 K3 = "--model kimi-k3 --tp 8 --dcp 8 --kv-cache-dtype fp8"
@@ -74,7 +74,7 @@ def test_a_dense_model_hits_on_chunks_but_never_on_a_whole_prompt(kvplug, save):
 )
 def test_only_states_that_vllm_would_offer_are_kept(speculative_tokens, branch, end):
     """A branch needs a drafter to leave the block grid, and an end needs there to be none."""
-    plan = Plan.of("qwen3.5-27b", Deployment(speculative_tokens=speculative_tokens))
+    plan = Plan.of("qwen3.5-27b", EngineFlags(speculative_tokens=speculative_tokens))
     shared, reply = (0, 2000), (9, 100)
     requests = [Request([shared, (token, 100)], [reply]) for token in (1, 2, 3)]
     requests.append(Request([shared, (3, 100), reply, (4, 100)]))

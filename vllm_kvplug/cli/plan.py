@@ -32,11 +32,11 @@ def plan(
     from vllm_kvplug.cli.plan_report import plan_fields, print_plan
     from vllm_kvplug.models.catalog import geometry_file
     from vllm_kvplug.models.plan import Plan
-    from vllm_kvplug.models.sizing import Deployment
+    from vllm_kvplug.models.sizing import EngineFlags
     from vllm_kvplug.settings import Settings
 
     settings = Settings.parse({"pool_size": pool_size, "chunk_tokens": chunk_tokens})
-    deployment = Deployment(tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens)
+    deployment = EngineFlags(tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens)
     planned = Plan.of(model, deployment, settings.chunk_tokens)
     file = geometry_file(model)
     given = {

@@ -55,12 +55,12 @@ def replay(
     """
     from vllm_kvplug.cli.replay_plot import check_plot, draw
     from vllm_kvplug.models.plan import Plan
-    from vllm_kvplug.models.sizing import Deployment
+    from vllm_kvplug.models.sizing import EngineFlags
     from vllm_kvplug.models.trace import read_trace
     from vllm_kvplug.settings import Settings
 
     sizes_bytes = _read_sizes(pool_size)
-    deployment = Deployment(tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens)
+    deployment = EngineFlags(tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens)
     plan = Plan.of(model, deployment, Settings.parse({"chunk_tokens": chunk_tokens}).chunk_tokens)
     chosen = Contender(eviction, states)
     contenders = [chosen]

@@ -15,14 +15,14 @@ import msgspec
 from vllm_kvplug.doctor.finding import Finding, failed, ok
 from vllm_kvplug.errors import ConfigError, KVPlugError, TierError
 from vllm_kvplug.prefix.keys import KEY_BYTES, Key
-from vllm_kvplug.settings import Settings, StorageSetting
+from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.endpoint import START_TIMEOUT_S
 from vllm_kvplug.shm.launch import last_error, run_as_pool
 from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory, create_memory
 from vllm_kvplug.storage.peer.handshake import SECRET_VARIABLE, peer_secret
 from vllm_kvplug.storage.record import Verdict, check, seal
 from vllm_kvplug.storage.tier import Record, RecordId, Tier
-from vllm_kvplug.storage.urls import open_tier
+from vllm_kvplug.storage.urls import TierSpec, open_tier
 
 _CALL_TIMEOUT_S = 10.0
 _PEER_FIX = f"Check that the peer runs with `listen` on this port and the same {SECRET_VARIABLE}."
@@ -79,7 +79,7 @@ def check_tiers(settings: Settings) -> Iterator[Finding]:
         yield msgspec.structs.replace(finding, check=f"tier {number}")
 
 
-def report_round_trip(spec: StorageSetting) -> None:
+def report_round_trip(spec: TierSpec) -> None:
     """The other side of `check_tiers`. The process ends here, whatever the tier has started."""
     memory = create_memory(2 * PAGE_BYTES)
     try:
@@ -111,6 +111,6 @@ def _round_trip(tier: Tier, memory: PoolMemory, fix: str) -> Finding:
     return ok("", f"{tier.name} took a record and returned it whole")
 
 
-def _fix_for(spec: StorageSetting) -> str:
+def _fix_for(spec: TierSpec) -> str:
     scheme = urlsplit(spec).scheme if isinstance(spec, str) else ""
     return _FIXES.get(scheme, "Check the adapter's address and credentials.")

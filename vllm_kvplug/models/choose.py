@@ -10,7 +10,7 @@ from vllm_kvplug.errors import ConfigError, GeometryError
 from vllm_kvplug.models.catalog import bundled, match_bundled, read_model
 from vllm_kvplug.models.derive import derive
 from vllm_kvplug.models.shape import Model
-from vllm_kvplug.models.sizing import Deployment, size_caches, state_block_sizes
+from vllm_kvplug.models.sizing import EngineFlags, size_caches, state_block_sizes
 from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry, Group, GroupKind
 from vllm_kvplug.settings import Settings
 
@@ -35,7 +35,7 @@ def choose_geometry(
     size its blocks as vLLM does, so that they are not compared.
     """
     deployment = (
-        Deployment(tp, dcp, pp, kv_cache_dtype, None, speculative_tokens) if vllm_blocks else None
+        EngineFlags(tp, dcp, pp, kv_cache_dtype, None, speculative_tokens) if vllm_blocks else None
     )
     served = derive(hf_config)
 
@@ -92,7 +92,9 @@ def _flatten(model: Model) -> dict[str, object]:
     return flat
 
 
-def _compare(model: Model, groups: Sequence[Group], deployment: Deployment | None) -> Iterator[str]:
+def _compare(
+    model: Model, groups: Sequence[Group], deployment: EngineFlags | None
+) -> Iterator[str]:
     if model.unknown:
         return
     tables = {
@@ -109,7 +111,9 @@ def _compare(model: Model, groups: Sequence[Group], deployment: Deployment | Non
         yield from _compare_blocks(model, groups, deployment)
 
 
-def _compare_blocks(model: Model, groups: Sequence[Group], deployment: Deployment) -> Iterator[str]:
+def _compare_blocks(
+    model: Model, groups: Sequence[Group], deployment: EngineFlags
+) -> Iterator[str]:
     """A hybrid's block follows from its config. Other blocks are the attention backend's choice."""
     blocks = [g.tokens_per_block // g.dcp for g in groups if g.kind is GroupKind.FULL]
     if not blocks or not (model.state or model.block_size):

@@ -10,7 +10,7 @@ from vllm_kvplug.models.catalog import geometry_file, resolve
 from vllm_kvplug.models.shape import Model
 from vllm_kvplug.models.sizing import (
     Cache,
-    Deployment,
+    EngineFlags,
     size_caches,
     split_into_groups,
     state_block_sizes,
@@ -21,12 +21,12 @@ from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry, Grou
 @dataclass(frozen=True, slots=True)
 class Plan:
     model: Model
-    deployment: Deployment
+    deployment: EngineFlags
     caches: tuple[Cache, ...]
     geometry: Geometry
 
     @classmethod
-    def of(cls, name: str, deployment: Deployment, chunk_tokens: int | None = None) -> Self:
+    def of(cls, name: str, deployment: EngineFlags, chunk_tokens: int | None = None) -> Self:
         """For the model that a user named. Raises what the connector would raise at start-up."""
         model = resolve(name)
         if chunk_tokens is None and geometry_file(name):

@@ -28,7 +28,7 @@ _LETTERS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Deployment:
+class EngineFlags:
     """The engine's flags that decide its cache."""
 
     tp: int = 1
@@ -69,7 +69,7 @@ class Cache:
         return 1 if self.group.kind is GroupKind.STATE else math.ceil(len(tokens) / ranks)
 
 
-def size_caches(model: Model, deployment: Deployment) -> list[Cache]:
+def size_caches(model: Model, deployment: EngineFlags) -> list[Cache]:
     """The model's caches: full attention, windows and states, those that it has."""
     if model.unknown:
         raise ConfigError(f"the geometry is unknown: {model.unknown}")
@@ -89,7 +89,7 @@ def size_caches(model: Model, deployment: Deployment) -> list[Cache]:
     ]
 
 
-def state_block_sizes(model: Model, deployment: Deployment) -> list[int]:
+def state_block_sizes(model: Model, deployment: EngineFlags) -> list[int]:
     """Each block size that vLLM may give a hybrid, by release and kernel; else empty."""
     if not model.state:
         return []
@@ -113,7 +113,7 @@ def split_into_groups(caches: Sequence[Cache]) -> list[tuple[Cache, int]]:
     ]
 
 
-def _unsized_kinds(model: Model, deployment: Deployment) -> list[tuple[Group, int, int]]:
+def _unsized_kinds(model: Model, deployment: EngineFlags) -> list[tuple[Group, int, int]]:
     """For each kind of cache: its group with no block size yet, `layer_bytes` and `shards`."""
     tp, dcp = deployment.tp, deployment.dcp
     dtype = deployment.kv_cache_dtype
@@ -153,7 +153,7 @@ def _token_bytes(attention: Attention, tp: int, dtype: str) -> int:
     return 2 * max(attention.kv_heads // tp, 1) * attention.head_dim * _value_bytes(dtype)
 
 
-def _state_bytes(state: State, deployment: Deployment) -> int:
+def _state_bytes(state: State, deployment: EngineFlags) -> int:
     heads, groups = state.heads // deployment.tp, max(state.groups // deployment.tp, 1)
     conv_dim = heads * state.head_dim + 2 * groups * state.state_dim
     conv_rows = state.conv_kernel - 1 + deployment.speculative_tokens
@@ -163,7 +163,7 @@ def _state_bytes(state: State, deployment: Deployment) -> int:
 
 
 def _block_tokens(
-    model: Model, deployment: Deployment, layer_bytes: dict[GroupKind, int]
+    model: Model, deployment: EngineFlags, layer_bytes: dict[GroupKind, int]
 ) -> dict[GroupKind, int]:
     """Each kind's block on one rank. vLLM wants pages of one size, so the smaller ones grow."""
     block = deployment.block_size or model.block_size or DEFAULT_BLOCK_TOKENS
@@ -183,7 +183,7 @@ def _stages(pattern: str, pp: int) -> list[str]:
     return [pattern[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
-def _check_parallelism(model: Model, deployment: Deployment) -> None:
+def _check_parallelism(model: Model, deployment: EngineFlags) -> None:
     tp, dcp, pp = deployment.tp, deployment.dcp, deployment.pp
     for name, value in (
         ("tp", tp),

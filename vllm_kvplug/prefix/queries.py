@@ -11,6 +11,9 @@ from msgspec import Struct
 from vllm_kvplug.prefix.entries import Point, PointKind
 from vllm_kvplug.prefix.keys import Key
 
+TIER_SHARE = 0.9
+"""Of a lookup's deadline, what a pool may spend on tiers. The rest is for what memory holds."""
+
 
 class Message(Struct, frozen=True, array_like=True, tag=True):
     """The base of all that is sent to a pool, and of its replies."""

@@ -19,7 +19,7 @@ from vllm_kvplug.sizes import format_size
 
 __all__ = ["Pending", "PoolClient"]
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _RETRY_S = 0.25
 _MAX_RELAUNCH_S = 60.0
@@ -50,10 +50,6 @@ class PoolClient:
         if memory is None:
             raise PoolError("the pool's memory is not mapped")
         return memory
-
-    @property
-    def has_tiers(self) -> bool:
-        return bool(self._channel and self._channel.welcome and self._channel.welcome.has_tiers)
 
     def connect(self) -> None:
         """Wait for the pool, starting it if need be.
@@ -151,20 +147,20 @@ class PoolClient:
             launch(self._settings)
             self._retry_at, self._relaunch_s = 0.0, 1.0
         except ConfigError as error:
-            log.warning("kvplug: %s", error)
+            logger.warning("kvplug: %s", error)
             self._relaunch_s = min(2 * self._relaunch_s, _MAX_RELAUNCH_S)
         finally:
             self._relaunch_at = time.monotonic() + self._relaunch_s
 
     def _note_fault(self, error: KVPlugError) -> PoolError:
         if self._fault is None and not self._closed:
-            log.warning("kvplug: %s; requests are recomputed until it is back", error)
+            logger.warning("kvplug: %s; requests are recomputed until it is back", error)
         self._fault = PoolError(str(error))
         return self._fault
 
     def _note_recovery(self) -> None:
         if self._fault is not None:
-            log.info("kvplug: the pool is back")
+            logger.info("kvplug: the pool is back")
             self._fault = None
 
     def _compare(self, welcome: Welcome) -> None:
@@ -178,4 +174,4 @@ class PoolClient:
         )
         if differences and message not in _warned:
             _warned.add(message)
-            log.warning("kvplug: %s; to apply this engine's settings, `kvplug stop` it", message)
+            logger.warning("kvplug: %s; to apply this engine's settings, `kvplug stop` it", message)

@@ -114,7 +114,6 @@ class Welcome(Message, frozen=True):
     size_bytes: int
     storage_digest: bytes
     """Tells whether two `storage` settings are equal, and nothing else about them."""
-    has_tiers: bool
 
 
 class Stats(Message, frozen=True):

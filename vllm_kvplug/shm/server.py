@@ -22,7 +22,7 @@ from vllm_kvplug.shm.protocol import Done, Hello, Refused, Report, Request, Stat
 from vllm_kvplug.shm.stats import Latency, PoolStats
 from vllm_kvplug.shm.wire import Wire, peer_of
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(Request).decode
 
 
@@ -54,7 +54,7 @@ class Server:
         self.pool = pool
         self.memory = memory
         self.tiers = tiers
-        self.welcome = Welcome(memory.size_bytes, storage_digest, tiers is not None)
+        self.welcome = Welcome(memory.size_bytes, storage_digest)
         self.stopping = asyncio.Event()
         self.connections: set[Connection] = set()
         self._latencies: defaultdict[str, Latency] = defaultdict(Latency)
@@ -81,7 +81,7 @@ class Server:
         self._latencies[kind].add(seconds)
         if not self._advised and (advice := self.pool.store.counters.advice()):
             self._advised = True
-            log.warning("%s", advice)
+            logger.warning("%s", advice)
 
     def clients_changed(self) -> None:
         if self._idle_timer:
@@ -101,7 +101,7 @@ class Server:
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:  # Out of descriptors: the listener stays readable, so rest.
-            log.warning("cannot accept a connection: %s", error)
+            logger.warning("cannot accept a connection: %s", error)
             self._loop.remove_reader(self._listener)
             self._loop.call_later(1, self._loop.add_reader, self._listener, self._accept)
             return
@@ -182,7 +182,7 @@ class Connection:
         except PoolError as error:
             self._refuse(request_id, str(error))
         except Exception:
-            log.exception("a %s request failed", type(request).__name__)
+            logger.exception("a %s request failed", type(request).__name__)
             self._refuse(request_id, "the pool failed on this request; see its log")
 
     def _handle(self, request_id: int, request: Request, reply: Callable[[Message], None]) -> None:

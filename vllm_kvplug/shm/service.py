@@ -22,7 +22,7 @@ from vllm_kvplug.shm.server import Server, Tiers
 from vllm_kvplug.shm.tiering import open_tiering
 from vllm_kvplug.sizes import format_size
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _FILL_STEP_BYTES = 64 << 20
 
@@ -64,9 +64,9 @@ async def _serve(
             loop.add_signal_handler(stop_signal, server.stopping.set)
         threading.Thread(target=_fill, args=(memory, pool, loop), name="fill", daemon=True).start()
         on_ready(server)
-        log.info("serving %s on %s", format_size(memory.size_bytes), settings.socket)
+        logger.info("serving %s on %s", format_size(memory.size_bytes), settings.socket)
         await server.stopping.wait()
-        log.info("stopping")
+        logger.info("stopping")
 
 
 def _fill(memory: PoolMemory, pool: Pool, loop: asyncio.AbstractEventLoop) -> None:
@@ -77,6 +77,6 @@ def _fill(memory: PoolMemory, pool: Pool, loop: asyncio.AbstractEventLoop) -> No
             if available_bytes() >= step_bytes + SPARE_BYTES:
                 os.posix_fallocate(memory.fd, offset, step_bytes)
                 continue
-        log.warning("memory ran short, so the pool keeps to %s", format_size(offset))
+        logger.warning("memory ran short, so the pool keeps to %s", format_size(offset))
         loop.call_soon_threadsafe(pool.store.allocator.retire, offset)
         return

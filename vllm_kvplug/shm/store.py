@@ -11,7 +11,7 @@ from vllm_kvplug.shm.index import Entry, Tree
 from vllm_kvplug.shm.limits import MAX_KEYS
 from vllm_kvplug.shm.stats import Counters
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _POOL_BYTES_PER_EMPTY_ENTRY = 1 << 16
 """Entries with no bytes take only index. This keeps theirs under 1% of the pool's size."""
@@ -192,7 +192,7 @@ def _tell(listeners: list[Callable[[Entry], None]], entry: Entry) -> None:
         try:
             listener(entry)
         except Exception:  # The index is halfway through a change, which must be finished.
-            log.exception("a listener failed")
+            logger.exception("a listener failed")
 
 
 def _identity(scope: Scope) -> Scope:

@@ -20,7 +20,7 @@ _ZEROS_BYTES = 4 << 20
 
 
 class CudaCopier(Copier):
-    """Each direction has a stream of its own. It runs no kernel and takes no device memory."""
+    """Each direction has a stream of its own. It runs no kernel and allocates no device memory."""
 
     def __init__(self, device: torch.device, driver: CudaDriver) -> None:
         self._device, self._driver = device, driver

@@ -14,7 +14,7 @@ from vllm_kvplug.engines.sglang.paging import PageChain
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.lookup import look_up, run
-from vllm_kvplug.prefix.queries import Query
+from vllm_kvplug.prefix.queries import TIER_SHARE, Query
 from vllm_kvplug.prefix.shards import Schema
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.settings import Settings
@@ -22,8 +22,6 @@ from vllm_kvplug.shm.client import PoolClient
 
 THREADS = 8
 """So many lookups can wait for a tier before one that needs none has to queue."""
-TIER_SHARE = 0.9
-"""Of the time that a lookup has left, what the pool may spend waiting for its tiers."""
 
 
 @dataclass(frozen=True, slots=True)

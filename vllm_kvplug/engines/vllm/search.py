@@ -7,9 +7,7 @@ from msgspec.structs import replace
 from vllm_kvplug.engines.vllm.pools import Pools, Question
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.lookup import Hit, Lookup
-
-TIER_SHARE = 0.9
-"""Of the deadline. The rest is kept for using what memory holds when a tier is too slow."""
+from vllm_kvplug.prefix.queries import TIER_SHARE
 
 
 class Search:
