@@ -5,8 +5,8 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.support.pools import PoolProcess
-from tests.support.servers import ServerProcess, free_port
+from tests.support.pools import PoolProcess, free_port
+from tests.support.servers import ServerProcess
 from tests.support.vllm_server import VllmServer, connector_flags
 
 OWN, KVPLUG, LMCACHE = "vLLM's own cache", "kvplug", "LMCache"

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from tests.network.processes import children, state
-from tests.support.clusters import free_port, loopback_namespace, mooncake_master
-from tests.support.pools import PoolProcess, wait_until
+from tests.support.clusters import loopback_namespace, mooncake_master
+from tests.support.pools import PoolProcess, free_port, wait_until
 from vllm_kvplug.errors import TierError
 
 WAIT_S = 30

@@ -6,8 +6,8 @@ import pytest
 
 from tests.network.conversation import KEYS, POINTS, SCOPE, WAIT_S, assert_resumes, store
 from tests.network.doubles import Cable
-from tests.support.clusters import free_port, mooncake_pools, peer_pools
-from tests.support.pools import PoolProcess, wait_until
+from tests.support.clusters import mooncake_pools, peer_pools
+from tests.support.pools import PoolProcess, free_port, wait_until
 from vllm_kvplug.prefix.queries import Fetch, Match
 
 pytestmark = pytest.mark.slow

@@ -13,8 +13,8 @@ import pytest
 from tests.network.conversation import assert_resumes, store
 from tests.network.doubles import Cable
 from tests.network.processes import children, cores_used, state, wait_until_no_thread_spins
-from tests.support.clusters import free_port, mooncake_master
-from tests.support.pools import PoolProcess, wait_until
+from tests.support.clusters import mooncake_master
+from tests.support.pools import PoolProcess, free_port, wait_until
 from tests.support.records import record_id
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.storage.peer.listener import Listener

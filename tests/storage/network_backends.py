@@ -3,8 +3,8 @@
 import contextlib
 
 from tests.storage.backends import TIMEOUT_S, Backend, Server, eventually
-from tests.support.clusters import SECRET, free_port, loopback_namespace, master_command
-from tests.support.pools import PoolProcess
+from tests.support.clusters import SECRET, loopback_namespace, master_command
+from tests.support.pools import PoolProcess, free_port
 from tests.support.records import record_id
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope

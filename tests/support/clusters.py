@@ -12,15 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.pools import PoolProcess, wait_until
+from tests.support.conversations import drained
+from tests.support.pools import PoolProcess, free_port, wait_until
 
 SECRET = {"KVPLUG_PEER_SECRET": "dummy-secret-of-the-tests"}
 _CLONE_NEWNET = 0x40000000
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager
@@ -54,7 +50,7 @@ def mooncake_pools(size="64MiB", segment_size="256MiB"):
 
 def wait_for_writes(pool):
     """Until its tiers have been given all that was committed to it."""
-    wait_until(lambda: not any(tier["pending_writes"] for tier in pool.stats().tiers.values()))
+    wait_until(lambda: drained(pool.stats()))
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The `kvplug` command as a user runs it, and the pool's metrics as Prometheus reads them."""
 
 import os
-import socket
 import subprocess
 from contextlib import closing
 from http.client import HTTPConnection
@@ -10,7 +9,7 @@ from pathlib import Path
 import typer
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.pools import KVPLUG
+from tests.support.pools import KVPLUG, free_port
 from vllm_kvplug.cli.main import app
 
 
@@ -32,8 +31,7 @@ def options_of(words):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return f"127.0.0.1:{free_port()}"
 
 
 def scrape(address):

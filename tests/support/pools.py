@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,11 @@ def kvplug_after(prelude):
 
 KVPLUG = (sys.executable, "-m", "vllm_kvplug")
 NEWER_KVPLUG = kvplug_after("import vllm_kvplug.shm.protocol as p; p.PROTOCOL_VERSION += 1")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def wait_until(condition, timeout_s=60.0):

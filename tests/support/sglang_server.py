@@ -5,8 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.pools import wait_until
-from tests.support.servers import ServerProcess, free_port
+from tests.support.pools import free_port, wait_until
+from tests.support.servers import ServerProcess
 from tests.support.vllm_server import Answer, tokens
 from vllm_kvplug.cli.flags import Engine, engine_flags
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.pools import wait_until
-from tests.support.servers import ServerProcess, free_port
+from tests.support.pools import free_port, wait_until
+from tests.support.servers import ServerProcess
 
 RIGHT_GAP = 0.25
 """bf16 rounding moves a log-probability by up to half of this, and wrong KV by twice as much."""
