@@ -29,7 +29,7 @@ test: export OMP_WAIT_POLICY = PASSIVE
 test: setup
 	@echo "Running every test: about 20 minutes. For the inner loop, use make test-quick."
 	$(MAKE) --jobs=2 --keep-going --output-sync=target \
-		test-engine test-core test-rig test-rdma test-pythons test-sglang
+		test-engine .venv-sglang/.ready test-sglang test-core test-rig test-rdma test-pythons
 
 test-quick: setup
 	$(BIN)/pytest -m "not (slow or engine or rig or sglang or rdma or gpu)"

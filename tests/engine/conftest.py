@@ -4,9 +4,10 @@ from functools import cache, partial
 import pytest
 
 from tests.engine.turns import plug
+from tests.support.forked_vllm import ForkedVllm
 from tests.support.switchboard import Switchboard
 from tests.support.tiny_models import build_tiny_model
-from tests.support.vllm_server import VllmServer, connector_flags, started_together
+from tests.support.vllm_server import connector_flags, started_together
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +27,7 @@ def running_engines(hybrid):
         events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
         flags = connector_flags(board, lookup_timeout=4, pool_timeout=4)
         flags += ["--kv-events-config", json.dumps(events)]
-        engine = VllmServer(hybrid, *flags, cache_bytes=16 << 20, max_tokens=4096)
+        engine = ForkedVllm(hybrid, *flags, cache_bytes=16 << 20, max_tokens=4096)
         engine.board, engine.events_endpoint = board, endpoint
         return engine
 

@@ -8,8 +8,9 @@ import pytest
 from tests.engine.turns import next_turn, plug, wait_for_hits
 from tests.support.controls import memory_of, zeroed
 from tests.support.disks import small_disk
+from tests.support.forked_vllm import ForkedVllm
 from tests.support.pools import NEWER_KVPLUG, PoolProcess, wait_until
-from tests.support.vllm_server import RIGHT_GAP, VllmServer, connector_flags, tokens
+from tests.support.vllm_server import RIGHT_GAP, connector_flags, tokens
 from vllm_kvplug.prefix.queries import Match
 from vllm_kvplug.shm.protocol import Commit, Pin, Release, Reserve
 
@@ -67,7 +68,7 @@ def test_an_engine_killed_mid_store_leaves_nothing_readable(engines, pool, hybri
     plug(survivor, pool)
     store_first_turns(survivor)
     board.pool, prompt, reserved = pool, tokens(300, "victim"), []
-    with VllmServer(hybrid, *connector_flags(board), max_tokens=4096) as victim:
+    with ForkedVllm(hybrid, *connector_flags(board), max_tokens=4096) as victim:
         shared = victim.complete(NEXT_TURNS[0], 1)
         assert shared.reused == len(FIRST_TURNS[0])
         victim.forget()

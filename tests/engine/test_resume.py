@@ -6,12 +6,12 @@ import pytest
 
 from tests.engine.turns import next_turn
 from tests.support.controls import memory_of, written_by, zeroed
+from tests.support.forked_vllm import ForkedVllm
 from tests.support.pools import PoolProcess
 from tests.support.tiny_models import SMOLLM2
 from tests.support.vllm_server import (
     RIGHT_GAP,
     Answer,
-    VllmServer,
     connector_flags,
     tokens,
 )
@@ -35,9 +35,13 @@ with_prefix_caching = pytest.mark.parametrize(
 @dataclass
 class Restarted:
     family: str
-    server: VllmServer
+    server: ForkedVllm
     memory: object
     first_turn: Answer
+
+    @property
+    def right_gap(self):
+        return RIGHT_GAP if self.family == "gdn" else 0.01  # float32 hardly rounds.
 
     @property
     def shared_tokens(self):
@@ -47,7 +51,7 @@ class Restarted:
     def assert_right_only_with_the_stored_bytes(self, answer, *lead_in):
         """The control runs the prompts `lead_in`, then `answer`'s, on a pool of zeros."""
         cold = self.server.cold(answer.prompt)
-        assert answer.gap(cold) < RIGHT_GAP
+        assert answer.gap(cold) < self.right_gap
         self.server.forget()
         with zeroed(self.memory):
             *_, control = map(self.server.complete, [*lead_in, answer.prompt])
@@ -61,10 +65,10 @@ def restarted(request, model_of):
     model, size = (SMOLLM2, "768MiB") if family == "smollm2" else (model_of(family), "192MiB")
     with PoolProcess(size=size) as pool:
         command = [model, *FLAGS[family], *connector_flags(pool)]
-        with VllmServer(*command, max_tokens=4096) as server:
+        with ForkedVllm(*command, max_tokens=4096) as server:
             first_turn = server.complete(tokens(3000, "first turn"), 20)
             server.forget()
-        with VllmServer(*command, max_tokens=4096) as server:
+        with ForkedVllm(*command, max_tokens=4096) as server:
             yield Restarted(family, server, memory_of(pool), first_turn)
 
 
@@ -99,7 +103,7 @@ def test_a_hit_in_the_engines_own_cache_after_a_load_is_right(restarted):
     assert server.metric("vllm:prefix_cache_hits_total") - own_hits == 2 * shared
     # This one leaves inside the loaded part, so it needs the first rows of a window's block.
     early = server.complete(first.prompt[: shared + 10] + tokens(9, "early"))
-    assert early.gap(server.cold(early.prompt)) < RIGHT_GAP
+    assert early.gap(server.cold(early.prompt)) < restarted.right_gap
     restarted.assert_right_only_with_the_stored_bytes(follow_up, second.prompt)
 
 
@@ -113,11 +117,11 @@ def test_a_zeroed_chunk_or_state_alone_fails_the_check(restarted, damaged):
 
     written = {
         "chunks": written_by(lambda: store(1), restarted.memory),
-        "resume point": written_by(lambda: store(30), restarted.memory),
+        "resume point": written_by(lambda: store(8), restarted.memory),
     }
     cold = server.cold(next_turn(answers[-1]))
     with zeroed(restarted.memory, written[damaged]):
         control = server.complete(cold.prompt)
         server.forget()
-    assert control.reused == 256 + 29
-    assert control.gap(cold) > RIGHT_GAP
+    assert control.reused == 256 + 7
+    assert control.gap(cold) > restarted.right_gap

@@ -13,12 +13,12 @@ import pytest
 from tests.engine.turns import assert_resumes, next_turn, plug, wait_for_hits
 from tests.support.clusters import mooncake_pools, peer_pools, wait_for_writes
 from tests.support.controls import memory_of, zeroed
+from tests.support.forked_vllm import ForkedVllm
 from tests.support.pools import PoolProcess
 from tests.support.tiny_models import build_tiny_model, wait_out_the_second
 from tests.support.vllm_server import (
     ENVIRONMENT,
     RIGHT_GAP,
-    VllmServer,
     connector_flags,
     started_together,
     tokens,
@@ -44,12 +44,12 @@ def test_an_engine_on_its_own_pool_resumes_anothers_conversation(engines, pools,
 def test_the_disk_outlives_engine_and_pool_and_a_flipped_bit_is_recomputed(hybrid, tmp_path):
     with PoolProcess("--storage", f"lmcache+fs://{tmp_path}") as pool:
         command = [hybrid, *connector_flags(pool)]
-        with VllmServer(*command) as engine:
+        with ForkedVllm(*command) as engine:
             first = engine.complete(tokens(3000, "disk"), 20)
             engine.forget()
             wait_for_writes(pool)
         pool.restart()
-        with VllmServer(*command) as engine:
+        with ForkedVllm(*command) as engine:
             resumed = assert_resumes(engine, first)
             engine.forget()
             wait_for_writes(pool)
@@ -69,7 +69,7 @@ def test_the_disk_outlives_engine_and_pool_and_a_flipped_bit_is_recomputed(hybri
 
 
 def test_tp2_resumes_exactly_in_an_engine_with_another_block_size(hybrid, pool):
-    start = partial(VllmServer, hybrid, "--tensor-parallel-size", 2, *connector_flags(pool))
+    start = partial(ForkedVllm, hybrid, "--tensor-parallel-size", 2, *connector_flags(pool))
     with started_together(*(partial(start, "--block-size", n) for n in (384, 640))) as engines:
         assert [engine.block_tokens for engine in engines] == [384, 640]
         first, other = (engines[0].complete(tokens(1500, seed), 20) for seed in ("one", "other"))

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.engine.turns import assert_resumes, wait_for_hits
+from tests.support.forked_vllm import ForkedVllm
 from tests.support.pools import NEWER_KVPLUG, PoolProcess
 from tests.support.vllm_server import (
     CONNECTOR,
@@ -49,4 +50,4 @@ def test_a_pool_of_another_version_stops_start_up_and_says_what_to_do(hybrid):
         PoolProcess(command=NEWER_KVPLUG) as pool,
         pytest.raises(RuntimeError, match="kvplug stop"),
     ):
-        VllmServer(hybrid, *connector_flags(pool))
+        ForkedVllm(hybrid, *connector_flags(pool))

@@ -18,13 +18,7 @@ class ServerProcess:
 
     def __init__(self, command, port, env, ready_path):
         self._log = tempfile.NamedTemporaryFile("w+", prefix="engine", suffix=".log")  # noqa: SIM115
-        self._process = subprocess.Popen(
-            list(map(str, command)),
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env=os.environ | env,
-            start_new_session=True,
-        )
+        self._process = self._start(list(map(str, command)), env)
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
         try:
             wait_until(lambda: self._answers(ready_path), 600)
@@ -45,11 +39,15 @@ class ServerProcess:
         return Path(self._log.name).read_text()
 
     def kill(self):
-        if self._process.returncode is None:
+        if self._process.poll() is None:
             members = psutil.Process(self._process.pid).children(recursive=True)
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             wait_until(lambda: not any(map(_is_alive, members)))
+
+    def _start(self, command, env):
+        output = {"stdout": self._log, "stderr": subprocess.STDOUT}
+        return subprocess.Popen(command, env=os.environ | env, start_new_session=True, **output)
 
     def _answers(self, path):
         if self._process.poll() is not None:

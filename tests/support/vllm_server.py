@@ -17,7 +17,7 @@ from tests.support.pools import free_port, wait_until
 from tests.support.servers import ServerProcess
 
 RIGHT_GAP = 0.25
-"""bf16 rounding moves a log-probability by up to half of this, and wrong KV by twice as much."""
+"""bf16 rounding moves a log-probability by up to half of this, and wrong KV by much more."""
 
 VLLM = Path(sys.executable).with_name("vllm")
 CONNECTOR = {"kv_connector": "KVPlugConnector", "kv_role": "kv_both"}

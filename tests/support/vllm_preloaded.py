@@ -1,0 +1,28 @@
+"""What `forked_vllm` imports once, so that each server it forks need not."""
+
+import os
+import sys
+
+from tests.support.vllm_server import ENVIRONMENT
+
+# Read on import. One thread, since OpenMP's do not survive a fork.
+os.environ.update(ENVIRONMENT, OMP_NUM_THREADS="1")
+
+import vllm.entrypoints.cli.serve
+import vllm.envs
+import vllm.v1.engine.async_llm
+import vllm.v1.engine.core
+import vllm.v1.worker.cpu_worker
+from vllm.entrypoints.cli.main import main
+
+
+def serve(command, env, log_path):
+    os.setsid()
+    with open(log_path, "a") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    os.environ.update(env)
+    # vLLM's own default, which its CPU platform overrides through the environment.
+    vllm.envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
+    sys.argv = command
+    main()
