@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --no-print-directory
 
 .PHONY: setup demo lint bench soak test test-quick test-core test-engine test-rig test-sglang \
-	test-rdma test-pythons test-install test-storm
+	test-sglang-rig test-rdma test-pythons test-install test-storm
 
 setup: .venv/.ready .venv/.network-ready .venv-lmcache/.ready .venv-vllm35/.ready
 
@@ -29,7 +29,8 @@ test: export OMP_WAIT_POLICY = PASSIVE
 test: setup
 	@echo "Running every test: about 20 minutes. For the inner loop, use make test-quick."
 	$(MAKE) --jobs=2 --keep-going --output-sync=target \
-		test-engine .venv-sglang/.ready test-sglang test-core test-rig test-rdma test-pythons
+		test-engine .venv-sglang/.ready test-sglang test-core test-rig test-sglang-rig \
+		test-rdma test-pythons
 
 test-quick: setup
 	$(BIN)/pytest -m "not (slow or engine or rig or sglang or rdma or gpu)"
@@ -50,8 +51,10 @@ test-storm: .venv/.ready .venv-vllm35/.ready
 
 # One engine at a time.
 test-sglang: setup .venv-sglang/.ready | $(filter test-engine,$(MAKECMDGOALS))
-	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/pytest tests/sglang/in_process
 	$(BIN)/pytest tests/sglang
+
+test-sglang-rig: .venv-sglang/.ready
+	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/pytest tests/sglang/in_process
 
 test-rdma: setup
 	scripts/test-rdma.sh
