@@ -24,13 +24,20 @@ bench: setup .venv-sglang/.ready
 soak: setup
 	$(BIN)/python -m tests.soak.run
 
-# Two targets at a time, a core each. Each prints its output when it ends.
 test: export OMP_WAIT_POLICY = PASSIVE
 test: setup
 	@echo "Running every test: about 20 minutes. For the inner loop, use make test-quick."
-	$(MAKE) --jobs=2 --keep-going --output-sync=target \
-		test-engine .venv-sglang/.ready test-sglang test-core test-rig test-sglang-rig \
-		test-rdma test-pythons
+	$(MAKE) --jobs=2 --output-sync=target IN_LANES=1 test-sglang test-pythons
+
+# A lane for each core: one engine at a time, beside the rest. A target prints when it ends.
+ifdef IN_LANES
+test-sglang: | test-engine
+test-core: | .venv-sglang/.ready
+test-rig: | test-core
+test-sglang-rig: | test-rig
+test-rdma: | test-sglang-rig
+test-pythons: | test-rdma
+endif
 
 test-quick: setup
 	$(BIN)/pytest -m "not (slow or engine or rig or sglang or rdma or gpu)"
@@ -49,8 +56,7 @@ test-storm: .venv/.ready .venv-vllm35/.ready
 	$(BIN)/python -m tests.support.rig.workload 10000
 	PYTHONPATH=.venv-vllm35 $(BIN)/python -m tests.support.rig.workload 10000
 
-# One engine at a time.
-test-sglang: setup .venv-sglang/.ready | $(filter test-engine,$(MAKECMDGOALS))
+test-sglang: setup .venv-sglang/.ready
 	$(BIN)/pytest tests/sglang
 
 test-sglang-rig: .venv-sglang/.ready
