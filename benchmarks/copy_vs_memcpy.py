@@ -27,9 +27,9 @@ def report():
 
 METHOD = f"""\
 Targets: 0.8, and 0.4 for the CPU backend's layout. These are {RUNS} runs of `kvplug bench copy`,
-which moves at least 256 MiB a case on one thread and checks the bytes. `--device cuda` does the
-same beside one pinned copy, with a target of 0.9; it has never run on a GPU.
-A ratio far above 1 means that memcpy was slow in that direction, not that the copy beat memory."""
+which moves at least 256 MiB a case on one thread and checks the bytes. The memcpy is one call
+between page-aligned buffers. `--device cuda` does the same beside one pinned copy, with a target
+of 0.9; it has never run on a GPU."""
 
 if __name__ == "__main__":
     print(report())

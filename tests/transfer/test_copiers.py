@@ -20,7 +20,8 @@ from vllm_kvplug.transfer.plain import PlainCopier
 
 CPU = torch.device("cpu")
 COPIERS = {
-    "compiled": CpuCopier,
+    "compiled": lambda: CpuCopier(interleave=False),
+    "interleaved": lambda: CpuCopier(interleave=True),
     "plain": lambda: PlainCopier(CPU),
     "batched": lambda: CudaCopier(CPU, HostDriver()),
 }

@@ -1,6 +1,7 @@
 """The copier for pages in host memory: one compiled call for all the copies of a group."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -12,10 +13,23 @@ from vllm_kvplug.transfer.plan import plan_blanks, plan_copies
 _CPU = torch.device("cpu")
 
 
+def _gains_from_interleaving() -> bool:
+    """Intel's prefetchers stop at the end of a page, so reading several at once keeps them busy.
+
+    AMD's processors lose up to a third of their speed that way, when a run's source and target
+    lie at about the same place in their pages.
+    """
+    with Path("/proc/cpuinfo").open() as lines:
+        return "GenuineIntel" in next((line for line in lines if "vendor_id" in line), "")
+
+
 class CpuCopier(Copier):
+    def __init__(self, interleave: bool | None = None) -> None:
+        self._interleave = _gains_from_interleaving() if interleave is None else interleave
+
     def store(self, memory: PoolMemory, copies: Sequence[Copy], after: object = None) -> None:
         for plan in plan_copies(memory, copies, _CPU):
-            kernel.follow(kernel.STORE, *plan)
+            kernel.follow(kernel.STORE, *plan, self._interleave)
 
     def load(
         self,
@@ -26,6 +40,6 @@ class CpuCopier(Copier):
     ) -> None:
         loads, zeros = plan_copies(memory, copies, _CPU), plan_blanks(blanks, _CPU)
         for plan in loads:
-            kernel.follow(kernel.LOAD, *plan)
+            kernel.follow(kernel.LOAD, *plan, self._interleave)
         for plan in zeros:
-            kernel.follow(kernel.ZERO, *plan)
+            kernel.follow(kernel.ZERO, *plan, self._interleave)

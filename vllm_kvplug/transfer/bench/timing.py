@@ -85,7 +85,9 @@ def verify(copier: Copier, workload: Workload, memory: PoolMemory) -> None:
 
 def _memcpy(size_bytes: int, device: torch.device) -> tuple[Callable[[], object], ...]:
     """One copy out of the device's memory, and one back in."""
-    paged = torch.ones(size_bytes, dtype=torch.uint8, device=device)
+    paged = torch.ones(size_bytes + PAGE_BYTES, dtype=torch.uint8, device=device)
+    # Page-aligned, like the pool. Between other places in a page, memcpy can be 3 times slower.
+    paged = paged.narrow(0, -paged.data_ptr() % PAGE_BYTES, size_bytes)
     if device.type == "cpu":
         memory = create_memory(size_bytes + PAGE_BYTES)
         return (
