@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
@@ -40,14 +41,18 @@ def hardware():
 
 
 def section(name):
-    """Each runs in a process of its own, so that none inherits another's heap or threads."""
-    command = [sys.executable, "-m", f"benchmarks.{name}"]
+    """Each runs in a process of its own, so that none inherits another's heap or threads.
+
+    Its report comes back in a file, since engines log to standard output.
+    """
     print(f"Measuring: {TITLES[name]}...", flush=True)
-    ended = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
-    print(ended.stdout)
-    if ended.returncode:
-        return None
-    return f"\n{ended.stdout.strip()}\n\nMeasured by `make bench ONLY={name}`, on {hardware()}.\n"
+    with NamedTemporaryFile("r") as file:
+        script = f"from benchmarks.{name} import report; open({file.name!r}, 'w').write(report())"
+        if subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode:
+            return None
+        report = file.read().strip()
+    print(report)
+    return f"\n{report}\n\nMeasured by `make bench ONLY={name}`, on {hardware()}.\n"
 
 
 def main(names):

@@ -21,14 +21,15 @@ def contenders(model, *flags):
     """The servers, by name."""
     with ExitStack() as stack:
 
-        def start(*connector):
-            server = VllmServer(model, *flags, *connector, max_tokens=4096, env=QUIET)
+        def start(*own_flags):
+            server = VllmServer(model, *flags, *own_flags, max_tokens=4096, env=QUIET)
             return stack.enter_context(server)
 
         pool = stack.enter_context(PoolProcess(size=f"{CACHE_GIB}GiB"))
-        servers = {OWN: start(), KVPLUG: start(*connector_flags(pool))}
-        port = stack.enter_context(_lmcache_server(servers[KVPLUG].block_tokens))
-        yield servers | {LMCACHE: start(*_lmcache_flags(port))}
+        ours = start(*connector_flags(pool))
+        port = stack.enter_context(_lmcache_server(ours.block_tokens))
+        block = "--block-size", ours.block_tokens
+        yield {OWN: start(*block), KVPLUG: ours, LMCACHE: start(*block, *_lmcache_flags(port))}
 
 
 def first_token(servers, name, prompt):

@@ -118,8 +118,8 @@ best case for a cache of whole blocks. The conversation has {TURNS} turns: a sys
 {REPLY_TOKENS[1]}; its rows are over turns 2 to {TURNS}. LMCache is `LMCacheMPConnector` with
 `lmcache server`, chunks of one block, shared memory, `save_decode_cache` and `eager_prefetch`.
 Throughput is over {MISS_ROUNDS} rounds of {MISS_REQUESTS} concurrent new prompts, stores included.
-The GDN figure flatters kvplug: with no connector, vLLM 0.32's CPU platform cuts a hybrid's prefill
-into other steps, which probably explains any ratio above 1.
+The other two servers are given kvplug's block as `--block-size`: without it, vLLM 0.32's CPU
+platform would end a hybrid's prefill steps off its blocks.
 vLLM's own offloading connectors have hits inside a block too, but they need a GPU and were not
 measured."""
 

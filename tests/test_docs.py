@@ -42,6 +42,11 @@ def test_every_pages_commands_parse():
     assert all(map(options_of, commands("kvplug", *PAGES)))
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_engines_log_has_strayed_into_a_page(page):
+    assert not re.findall(r"\b[A-Z]+ \d\d-\d\d \d\d:\d\d:\d\d", page.read_text())
+
+
 def test_every_make_target_exists():
     named = {
         t for p in PAGES for t in re.findall(r"(?:`|^(?=.*#))make ([\w-]+)", p.read_text(), re.M)
