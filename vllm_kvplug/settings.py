@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +10,11 @@ from typing import Any, Self
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.sizes import parse_size, quote, split_quantity
-from vllm_kvplug.storage.remote.address import listen_url
+from vllm_kvplug.storage.remote.address import Address, listen_url
 from vllm_kvplug.storage.urls import TierSpec, check_spec
 from vllm_kvplug.toml_file import read_toml
 
-__all__ = ["Settings", "split_address"]
+__all__ = ["Settings", "vllm_transfer_config"]
 
 MAX_SOCKET_PATH_BYTES = 107
 MIN_POOL_BYTES = 1 << 16
@@ -63,12 +62,10 @@ class Settings:
         return cls(**given)
 
 
-def split_address(address: str) -> tuple[str, int]:
-    """The host and port of `HOST:PORT` or `[IPV6]:PORT`."""
-    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", address, re.ASCII)
-    if match is None or int(match[3]) > 65535:
-        raise ConfigError("expected HOST:PORT, such as 127.0.0.1:9400")
-    return match[1] or match[2], int(match[3])
+def vllm_transfer_config(settings: Mapping[str, object]) -> dict[str, object]:
+    """The `--kv-transfer-config` that starts the connector with `settings`."""
+    extra = {"kv_connector_extra_config": settings} if settings else {}
+    return {"kv_connector": "KVPlugConnector", "kv_role": "kv_both", **extra}
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -194,7 +191,7 @@ def _storage(value: object) -> tuple[TierSpec, ...]:
 
 
 def _address(value: object) -> str:
-    split_address(_text(value))
+    Address.parse(_text(value))
     return _text(value)
 
 

@@ -1,5 +1,6 @@
-"""Numbers and sizes as people write them."""
+"""Sizes: as people write them, and as memory rounds them."""
 
+import mmap
 import re
 from decimal import Decimal
 
@@ -34,6 +35,11 @@ def format_size(size_bytes: float) -> str:
             return f"{round(size_bytes, 1):g} {unit}"
         size_bytes /= 1024
     return f"{round(size_bytes, 2):g} TiB"
+
+
+def whole_pages(size_bytes: int) -> int:
+    """Bytes, rounded up to pages of memory."""
+    return -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 def quote(value: object) -> str:

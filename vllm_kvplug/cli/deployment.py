@@ -19,6 +19,3 @@ BlockSize = Annotated[
 SpeculativeTokens = Annotated[
     int, typer.Option(metavar="N", help="Draft tokens a step. They make a state larger.")
 ]
-ChunkTokens = Annotated[
-    str | None, typer.Option(metavar="N", help="Default: the model config's, else 256.")
-]

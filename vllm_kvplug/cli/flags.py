@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from vllm_kvplug.cli.options import Config, Json, PoolSize, Socket, Storage
+from vllm_kvplug.cli.options import ChunkTokens, Config, Json, PoolSize, Socket, Storage
 
 
 class Engine(StrEnum):
@@ -20,9 +20,7 @@ def flags(
     engine: Annotated[Engine, typer.Argument(help="The engine that will be started.")],
     pool_size: PoolSize = None,
     storage: Storage = None,
-    chunk_tokens: Annotated[
-        str | None, typer.Option(metavar="N", help="Default: the model's, else about 256.")
-    ] = None,
+    chunk_tokens: ChunkTokens = None,
     resume_points: Annotated[
         str | None, typer.Option(metavar="KINDS", help="Of boundary, branch and end; all; none.")
     ] = None,
@@ -60,30 +58,32 @@ def flags(
 
 
 def engine_flags(engine: Engine, settings: dict[str, object]) -> list[str]:
+    from vllm_kvplug.settings import vllm_transfer_config
+
     if engine is Engine.VLLM:
-        connector = {"kv_connector": "KVPlugConnector", "kv_role": "kv_both"}
-        return ["--kv-transfer-config", _word(connector, "kv_connector_extra_config", settings)]
+        return ["--kv-transfer-config", _word(vllm_transfer_config(settings))]
     linker = {
         "linker": "KVPlugLinker",
         "linker_module_path": "vllm_kvplug.engines.sglang",
         # Our own deadlines end every lookup and load, so SGLang's shorter one is not needed.
         "prefetch_policy": "wait_complete",
+        **({"linker_extra_config": settings} if settings else {}),
     }
     return [
         "--enable-unified-cache-external-linker",
         "--unified-cache-external-linker-backend",
         "dynamic",
         "--unified-cache-external-linker-config",
-        _word(linker, "linker_extra_config", settings),
+        _word(linker),
         # By default SGLang keeps no recurrent state at the end of a prompt, so a resend misses.
         "--hybrid-cache-checkpoints-level",
         "3",
     ]
 
 
-def _word(fixed: dict[str, str], name: str, settings: dict[str, object]) -> str:
+def _word(config: object) -> str:
     """JSON whose strings a shell neither splits nor expands."""
-    text = json.dumps(fixed | ({name: settings} if settings else {}), separators=(",", ":"))
+    text = json.dumps(config, separators=(",", ":"))
 
     def escape(string: re.Match[str]) -> str:
         return re.sub(r"[ *?\[\](\x7f]", lambda special: f"\\u{ord(special[0]):04x}", string[0])

@@ -1,4 +1,4 @@
-"""The options that the commands about a pool share."""
+"""The options that several commands share: settings, and `--json`."""
 
 from typing import Annotated
 
@@ -12,6 +12,9 @@ Config = Annotated[str | None, typer.Option(metavar="FILE", help="A TOML file of
 PoolSize = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="Such as 64GiB. Default: a quarter of the free memory."),
+]
+ChunkTokens = Annotated[
+    str | None, typer.Option(metavar="N", help="Default: the model config's, else about 256.")
 ]
 Storage = Annotated[
     list[str] | None, typer.Option(metavar="URL", help="A storage tier. Repeat it for several.")

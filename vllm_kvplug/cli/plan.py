@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vllm_kvplug.cli import deployment as flag
-from vllm_kvplug.cli.options import Json
+from vllm_kvplug.cli.options import ChunkTokens, Json
 
 EXAMPLE_POOL_BYTES = 64 << 30
 
@@ -19,7 +19,7 @@ def plan(
     kv_cache_dtype: flag.KvCacheDtype = "auto",
     block_size: flag.BlockSize = None,
     speculative_tokens: flag.SpeculativeTokens = 0,
-    chunk_tokens: flag.ChunkTokens = None,
+    chunk_tokens: ChunkTokens = None,
     pool_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Count conversations in a pool of this size.")
     ] = None,

@@ -16,6 +16,7 @@ from vllm_kvplug.models.sizing import (
     state_block_sizes,
 )
 from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry, GroupKind
+from vllm_kvplug.settings import vllm_transfer_config
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,10 +93,7 @@ class Plan:
             flags["enable-prefix-caching"] = True
             flags["prefix-match-unit"] = unit
             flags["enable-mamba-shared-prefix-checkpoint"] = self.branches_inside_blocks
-        connector: dict[str, object] = {"kv_connector": "KVPlugConnector", "kv_role": "kv_both"}
-        if settings:
-            connector["kv_connector_extra_config"] = settings
-        flags["kv-transfer-config"] = _json(connector)
+        flags["kv-transfer-config"] = _json(vllm_transfer_config(settings))
         served = self.model.repositories[0] if self.model.repositories else "MODEL"
         return [
             f"vllm serve {shlex.quote(served)}",

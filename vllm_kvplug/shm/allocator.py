@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 
 from vllm_kvplug.shm.memory import PAGE_BYTES, SEGMENT_BYTES
 from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.sizes import whole_pages
 from vllm_kvplug.storage.record import HEADER_BYTES
 
 MAX_EXTENTS = 32
@@ -14,7 +15,7 @@ Extents = tuple[Extent, ...]
 
 def slot_bytes(payload_bytes: int) -> int:
     """What a payload takes of the pool, with its header and in whole pages."""
-    return _whole_pages(HEADER_BYTES + payload_bytes) if payload_bytes else 0
+    return whole_pages(HEADER_BYTES + payload_bytes) if payload_bytes else 0
 
 
 def record_extents(extents: Extents) -> tuple[tuple[int, int], ...]:
@@ -22,10 +23,6 @@ def record_extents(extents: Extents) -> tuple[tuple[int, int], ...]:
     first, *rest = extents
     head = (first.offset_bytes - HEADER_BYTES, first.length_bytes + HEADER_BYTES)
     return (head, *((extent.offset_bytes, extent.length_bytes) for extent in rest))
-
-
-def _whole_pages(size_bytes: int) -> int:
-    return -(-size_bytes // PAGE_BYTES) * PAGE_BYTES
 
 
 class Allocator:
@@ -66,7 +63,7 @@ class Allocator:
     def free(self, extents: Extents) -> None:
         for extent in extents:
             start = extent.offset_bytes - extent.offset_bytes % PAGE_BYTES
-            stop = _whole_pages(extent.offset_bytes + extent.length_bytes)
+            stop = whole_pages(extent.offset_bytes + extent.length_bytes)
             self.free_bytes += stop - start
             if start % SEGMENT_BYTES and (before := self._start_of.get(start)) is not None:
                 self._remove_hole(before, start)

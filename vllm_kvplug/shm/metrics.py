@@ -13,8 +13,8 @@ from prometheus_client.core import SummaryMetricFamily as Summary
 from prometheus_client.registry import Collector
 
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.settings import split_address
 from vllm_kvplug.shm.stats import PoolStats
+from vllm_kvplug.storage.remote.address import Address
 
 _GAUGES = {
     "size_bytes": "The pool's size.",
@@ -46,10 +46,10 @@ async def serve_metrics(address: str, read_stats: Callable[[], PoolStats]) -> As
     """Serve from other threads. `read_stats` is called on the running loop."""
     registry = CollectorRegistry()
     registry.register(_PoolCollector(asyncio.get_running_loop(), read_stats))
-    host, port = split_address(address)
+    host, port = Address.parse(address)
     try:
         server, _ = start_http_server(port, host, registry)
-    except (OSError, UnicodeError) as error:
+    except OSError as error:
         raise ConfigError(f"metrics: cannot listen on {address}: {error}") from None
     try:
         yield

@@ -5,6 +5,7 @@ import mmap
 from collections.abc import Sequence
 
 from vllm_kvplug.errors import TierError
+from vllm_kvplug.sizes import whole_pages
 from vllm_kvplug.storage.tier import Memory, Record
 
 _MAP_FIXED = 0x10
@@ -20,7 +21,7 @@ class Window:
     """Maps `records`, whatever their extents, with no copy. It lasts as long as its buffers."""
 
     def __init__(self, memory: Memory, records: Sequence[Record]) -> None:
-        size_bytes = sum(_whole_pages(record.size_bytes) for record in records)
+        size_bytes = sum(whole_pages(record.size_bytes) for record in records)
         self._map = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self.buffers: list[memoryview] = []
@@ -29,7 +30,7 @@ class Window:
             self.buffers.append(memoryview(self._map)[start : start + record.size_bytes])
             for offset, length in record.extents:
                 self._remap(start, length, mmap.MAP_SHARED | mmap.MAP_POPULATE, memory.fd, offset)
-                start += _whole_pages(length)
+                start += whole_pages(length)
 
     def revoke(self) -> None:
         """Cut the buffers off from the pool, so that a transfer that is still going is harmless."""
@@ -42,7 +43,3 @@ class Window:
         address, access = self._address + start, mmap.PROT_READ | mmap.PROT_WRITE
         if _mmap(address, length, access, flags | _MAP_FIXED, fd, offset) != address:
             raise TierError(f"cannot map a record (errno {ctypes.get_errno()})")
-
-
-def _whole_pages(size_bytes: int) -> int:
-    return -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE

@@ -1,11 +1,14 @@
 """Where a server is."""
 
+import re
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.storage.remote.verbs import PORT_OPTIONS
 from vllm_kvplug.storage.urls import url_options
+
+_EXPECTED = "expected HOST:PORT, such as 10.0.0.5:7700 or [fd00::5]:7700"
 
 
 class Address(NamedTuple):
@@ -24,7 +27,14 @@ class Address(NamedTuple):
                 return cls(host, port)
         except ValueError:
             pass
-        raise ConfigError("expected HOST:PORT, such as 10.0.0.5:7700 or [fd00::5]:7700")
+        raise ConfigError(_EXPECTED)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """From HOST:PORT alone."""
+        if re.search(r"[\s/?#]", text):
+            raise ConfigError(_EXPECTED)
+        return cls.of(f"//{text}")
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -9,8 +9,8 @@ import torch
 from vllm_kvplug.projection.geometry import Group, GroupKind
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.projection.regions import Projector
-from vllm_kvplug.shm.memory import PAGE_BYTES
 from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.sizes import whole_pages
 from vllm_kvplug.transfer.copier import Copy, Pages
 
 
@@ -82,7 +82,7 @@ class Workload:
         self.slot_bytes = group.rows_in(range(case.slot_tokens), 0) * layout.row_bytes
         slots = math.ceil(min_bytes / self.slot_bytes)
         self.size_bytes = slots * self.slot_bytes
-        self._slot_stride_bytes = math.ceil(self.slot_bytes / PAGE_BYTES) * PAGE_BYTES
+        self._slot_stride_bytes = whole_pages(self.slot_bytes)
         self.pool_bytes = slots * self._slot_stride_bytes
         self._tokens = range(0, slots * case.slot_tokens, case.slot_tokens)
 
