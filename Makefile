@@ -39,8 +39,9 @@ test-rdma: | test-sglang-rig
 test-pythons: | test-rdma
 endif
 
+# Merely collecting tests/rig imports vLLM, which takes 10 seconds.
 test-quick: setup
-	$(BIN)/pytest -m "not (slow or engine or rig or sglang or rdma or gpu)"
+	$(BIN)/pytest -m "not (slow or engine or rig or sglang or rdma or gpu)" --ignore tests/rig
 
 test-core: setup
 	$(BIN)/pytest -m "not (engine or rig or sglang or rdma or install)"

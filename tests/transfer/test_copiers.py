@@ -20,8 +20,8 @@ from vllm_kvplug.transfer.plain import PlainCopier
 
 CPU = torch.device("cpu")
 COPIERS = {
-    "compiled": lambda: CpuCopier(interleave=False),
-    "interleaved": lambda: CpuCopier(interleave=True),
+    "compiled": lambda: CpuCopier(in_tracks=False),
+    "compiled, in tracks": lambda: CpuCopier(in_tracks=True),
     "plain": lambda: PlainCopier(CPU),
     "batched": lambda: CudaCopier(CPU, HostDriver()),
 }

@@ -13,7 +13,7 @@ from vllm_kvplug.transfer.plan import plan_blanks, plan_copies
 _CPU = torch.device("cpu")
 
 
-def _gains_from_interleaving() -> bool:
+def _gains_from_tracks() -> bool:
     """Intel's prefetchers stop at the end of a page, so reading several at once keeps them busy.
 
     AMD's processors lose up to a third of their speed that way, when a run's source and target
@@ -24,12 +24,12 @@ def _gains_from_interleaving() -> bool:
 
 
 class CpuCopier(Copier):
-    def __init__(self, interleave: bool | None = None) -> None:
-        self._interleave = _gains_from_interleaving() if interleave is None else interleave
+    def __init__(self, in_tracks: bool | None = None) -> None:
+        self._in_tracks = _gains_from_tracks() if in_tracks is None else in_tracks
 
     def store(self, memory: PoolMemory, copies: Sequence[Copy], after: object = None) -> None:
         for plan in plan_copies(memory, copies, _CPU):
-            kernel.follow(kernel.STORE, *plan, self._interleave)
+            kernel.follow(kernel.STORE, *plan, self._in_tracks)
 
     def load(
         self,
@@ -40,6 +40,6 @@ class CpuCopier(Copier):
     ) -> None:
         loads, zeros = plan_copies(memory, copies, _CPU), plan_blanks(blanks, _CPU)
         for plan in loads:
-            kernel.follow(kernel.LOAD, *plan, self._interleave)
+            kernel.follow(kernel.LOAD, *plan, self._in_tracks)
         for plan in zeros:
-            kernel.follow(kernel.ZERO, *plan, self._interleave)
+            kernel.follow(kernel.ZERO, *plan, self._in_tracks)

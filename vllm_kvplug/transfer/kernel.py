@@ -18,9 +18,9 @@ _LINE_BYTES = 64
 _BURST_BYTES = 256
 """Read whole before it is written, since a read stalls behind a write at a like address."""
 _TRACK_BYTES, _TRACKS = 4096, 4
-"""An *interleaved* copy reads a long run in this many 4 KiB pages at once."""
+"""A copy *in tracks* reads a long run in this many 4 KiB pages at once."""
 _NEAR_BYTES, _FAR_BYTES = 512, 2048
-"""How far ahead to prefetch. Far is for the rest of a run, on processors that interleave."""
+"""How far ahead to prefetch. Far is for what is left of a run after its tracks."""
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
@@ -88,12 +88,12 @@ def _zero(_, target, length):
 
 
 @numba.njit
-def _copy(target, source, length, upcoming, interleave):
+def _copy(target, source, length, upcoming, in_tracks):
     """Copy one run at any alignment. `upcoming` is a guess at what will be read after it."""
     done = min(-target % _LINE_BYTES, length)
     if done:
         _memcpy(target, source, done)
-    while interleave and length - done >= _TRACKS * _TRACK_BYTES:
+    while in_tracks and length - done >= _TRACKS * _TRACK_BYTES:
         for step in range(0, _TRACK_BYTES, _BURST_BYTES):
             ahead = _NEAR_BYTES
             if step + ahead >= _TRACK_BYTES:
@@ -103,7 +103,7 @@ def _copy(target, source, length, upcoming, interleave):
                 _prefetch_burst(source + at + ahead)
                 _stream_burst(target + at, source + at)
         done += _TRACKS * _TRACK_BYTES
-    ahead = _FAR_BYTES if interleave else _NEAR_BYTES
+    ahead = _FAR_BYTES if in_tracks else _NEAR_BYTES
     near_end = max(length - ahead, 0)
     while length - done >= _BURST_BYTES:
         hint = source + ahead if done < near_end else upcoming - near_end
@@ -117,7 +117,7 @@ def _copy(target, source, length, upcoming, interleave):
         _memcpy(target + done, source + done, length - done)
 
 
-def _follow(action, planes, slots, spans, extents, interleave):
+def _follow(action, planes, slots, spans, extents, in_tracks):
     """Slots are walked from their first byte to their last: plane, lane, span."""
     extent = first_span = 0
     for slot in range(len(slots)):
@@ -141,10 +141,10 @@ def _follow(action, planes, slots, spans, extents, interleave):
                         pooled = extents[extent, 2] + position - extents[extent, 0]
                         length = min(left, extents[extent, 1] - position)
                         target, source = (pooled, paged) if action == STORE else (paged, pooled)
-                        upcoming = source + max(length, _FAR_BYTES if interleave else _NEAR_BYTES)
+                        upcoming = source + max(length, _FAR_BYTES if in_tracks else _NEAR_BYTES)
                         if action == STORE and length > _BURST_BYTES and span + 1 < stop_span:
                             upcoming = lane_address + spans[span + 1, 0] * page_stride
-                        _copy(target, source, length, upcoming, interleave)
+                        _copy(target, source, length, upcoming, in_tracks)
                         paged, position, left = paged + length, position + length, left - length
                 lane_position += slot_rows * row_bytes
         first_span = stop_span
