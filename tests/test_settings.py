@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,8 @@ def test_values_are_read_as_people_type_them(name, typed, value):
         ("socket", "/tmp/" + "x" * 200),
         ("storage", ["/mnt/kv"]),
         ("storage", ["redis://host"]),
-        ("metrics", 9400),
+        *(("metrics", text) for text in (9400, "tcp://host:9400", "host:9400/metrics")),
+        *product(("metrics", "listen"), ("[::1]x:7700", "a,b:7700", "me@host:7700", "host:77000")),
     ],
 )
 def test_a_wrong_value_is_refused_by_name(name, typed):

@@ -8,6 +8,7 @@ from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.storage.remote.verbs import PORT_OPTIONS
 from vllm_kvplug.storage.urls import url_options
 
+_HOST_PORT = re.compile(r"(\[[\w:.%-]+\]|[\w.-]+):[0-9]+")
 _EXPECTED = "expected HOST:PORT, such as 10.0.0.5:7700 or [fd00::5]:7700"
 
 
@@ -22,8 +23,7 @@ class Address(NamedTuple):
             parts = urlsplit(url)
             host, port = parts.hostname or "", parts.port
             host.encode("idna")  # As the resolver will.
-            usable = host.isprintable() and parts.path in ("", "/") and "@" not in parts.netloc
-            if host and port is not None and usable:
+            if _HOST_PORT.fullmatch(parts.netloc) and port is not None and parts.path in ("", "/"):
                 return cls(host, port)
         except ValueError:
             pass
@@ -32,7 +32,7 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         """From HOST:PORT alone."""
-        if re.search(r"[\s/?#]", text):
+        if not _HOST_PORT.fullmatch(text):
             raise ConfigError(_EXPECTED)
         return cls.of(f"//{text}")
 
