@@ -39,9 +39,10 @@ test-rdma: | test-sglang-rig
 test-pythons: | test-rdma
 endif
 
-# Merely collecting tests/rig imports vLLM, which takes 10 seconds.
+# Merely collecting the engines' folders imports vLLM, which takes 10 seconds.
 test-quick: setup
-	$(BIN)/pytest -m "not (slow or engine or rig or sglang or rdma or gpu)" --ignore tests/rig
+	$(BIN)/pytest -m "not (slow or engine or rig or sglang or rdma or gpu)" \
+		--ignore tests/engine --ignore tests/rig --ignore tests/sglang
 
 test-core: setup
 	$(BIN)/pytest -m "not (engine or rig or sglang or rdma or install)"
