@@ -156,6 +156,21 @@ def test_a_request_for_prompt_log_probabilities_stores_but_never_loads(start):
     assert engine.run(PROMPT).reused == 192
 
 
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_request_that_vllm_will_not_hold_for_a_slow_pool_is_stored(own_pool, start, hosts):
+    pools = [own_pool() for _ in range(hosts)]
+    engine = start(HYBRID.but(tp=2), *pools)
+    engine.run(tokens(5))
+    pools[-1].freeze()
+    try:
+        job = engine.submit(PROMPT, sampling={"prompt_logprobs": 1})
+        engine.step_until(lambda: job.finished)
+    finally:
+        pools[-1].thaw()
+    assert engine.run(PROMPT).reused == 192
+    assert engine.figures["misses not_allowed"] == 1
+
+
 def test_streaming_input_is_neither_loaded_nor_stored(start):
     engine = start(DENSE)
     engine.run(tokens(64))

@@ -82,7 +82,8 @@ class SchedulerSide:
         admission = self._admissions.get(request.request_id)
         if admission is None or admission.preemptions != request.num_preemptions:
             admission = self._admit(request, local_tokens, admission)
-        if (hit := admission.search.advance()) is None:
+        # vLLM runs a request that must compute its prompt at once, whatever we answer.
+        if (hit := admission.search.advance(may_wait=compat.may_reuse(request))) is None:
             return None
         admission.local_tokens = local_tokens
         if admission.may_store:

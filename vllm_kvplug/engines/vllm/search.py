@@ -22,12 +22,16 @@ class Search:
         self.failed = False
         self.seconds = 0.0
 
-    def advance(self) -> Hit | None:
-        """The result, or None while a pool has yet to answer. A fault is a miss."""
+    def advance(self, may_wait: bool) -> Hit | None:
+        """The result, or None while it waits for a pool to answer. A fault is a miss."""
         while self.hit is None:
             try:
-                if not self._step():
+                if self._step():
+                    continue
+                if may_wait:
                     return None
+                self.cancel()
+                self._end(Hit())
             except StopIteration as end:
                 self._end(end.value)
             except PoolError:
