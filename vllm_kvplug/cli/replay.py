@@ -13,11 +13,11 @@ from vllm_kvplug.cli import deployment as flag
 from vllm_kvplug.cli.options import ChunkTokens, Json
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.contenders import Contender, Eviction, States, rivals
-from vllm_kvplug.models.trace import MOONCAKE_BLOCK_TOKENS, Request, read_trace
 
 if TYPE_CHECKING:
     from vllm_kvplug.models.plan import Plan
     from vllm_kvplug.models.replay import Outcome
+    from vllm_kvplug.models.trace import Request
 
 _BETWEEN_SIZES = re.compile(r"(?<!\d),|,(?!\d{3}\s*[a-zA-Z])")
 """Any comma but a thousands separator, as in 1,024GiB."""
@@ -43,9 +43,7 @@ def replay(
     replies: Annotated[
         bool, typer.Option("--replies", help="Store replies too. In a trace they never hit.")
     ] = False,
-    trace_block_tokens: Annotated[
-        int, typer.Option(metavar="N", help="Tokens a hash id.")
-    ] = MOONCAKE_BLOCK_TOKENS,
+    trace_block_tokens: Annotated[int, typer.Option(metavar="N", help="Tokens a hash id.")] = 512,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw hit rate against pool size.")
     ] = None,
@@ -58,6 +56,7 @@ def replay(
     from vllm_kvplug.cli.replay_plot import check_plot, draw
     from vllm_kvplug.models.plan import Plan
     from vllm_kvplug.models.sizing import EngineFlags
+    from vllm_kvplug.models.trace import read_trace
     from vllm_kvplug.settings import Settings
 
     sizes_bytes = _read_sizes(pool_size)
@@ -93,7 +92,7 @@ def _read_sizes(texts: Sequence[str]) -> list[int]:
 
 
 def _run(
-    requests: Sequence[Request],
+    requests: "Sequence[Request]",
     plan: "Plan",
     sizes_bytes: Sequence[int],
     contenders: Sequence[Contender],
@@ -108,7 +107,7 @@ def _run(
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Replaying", total=total)
 
-        def tracked() -> Iterator[Request]:
+        def tracked() -> "Iterator[Request]":
             for request in requests:
                 yield request
                 progress.advance(task)
