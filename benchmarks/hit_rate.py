@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.markdown import markdown_table
 from benchmarks.spread import Spread
 from benchmarks.workloads import Workloads
 from vllm_kvplug.cli.replay_plot import draw
@@ -94,7 +95,7 @@ def _report_trace(runs):
     return f"""\
 ![Token hit rate against pool size]({PLOT.name})
 
-{_table(headings, rows)}
+{markdown_table(headings, rows)}
 
 `kvplug replay` of [Mooncake's conversation trace](models.md#traces) on Kimi-K3 at TP 8, DCP 8 and
 fp8. A replay is deterministic, so each rate is from one run. The trace has no ids for replies, so
@@ -108,16 +109,11 @@ def _report_workloads(workloads):
         for name, rates in workloads.items()
     ]
     return f"""\
-{_table(headings, rows)}
+{markdown_table(headings, rows)}
 
 Token hit rate in percent, kvplug / LRU, on seeded synthetic workloads of {WORKLOAD_REQUESTS:,}
 requests (`benchmarks/workloads.py`). A column's number is the pool's size, in conversations of
 16,384 tokens. Llama has chunks of 1,024 tokens here."""
-
-
-def _table(headings, rows):
-    lines = (headings, ["---"] * len(headings), *rows)
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 if __name__ == "__main__":
