@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.planner import DEFAULT_MIN_RESUME_TOKENS
 from vllm_kvplug.sizes import parse_size, quote, split_quantity
 from vllm_kvplug.storage.remote.address import Address, listen_url
 from vllm_kvplug.storage.urls import TierSpec, check_spec
@@ -35,6 +36,8 @@ class Settings:
     """In bytes. None follows the free memory."""
     chunk_tokens: int | None = None
     resume_points: frozenset[PointKind] = frozenset(PointKind)
+    min_resume_tokens: int = DEFAULT_MIN_RESUME_TOKENS
+    """No state or window is stored before this position."""
     geometry: Path | None = None
     storage: tuple[TierSpec, ...] = field(default=(), repr=False)
     """May hold credentials."""
@@ -206,6 +209,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "pool_size": _pool_size,
     "chunk_tokens": _tokens,
     "resume_points": _kinds,
+    "min_resume_tokens": _tokens,
     "geometry": _path,
     "storage": _storage,
     "lookup_timeout": _seconds,

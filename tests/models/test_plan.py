@@ -89,7 +89,7 @@ def test_the_printed_command_holds_the_deployment_and_settings_that_parse(kvplug
     assert [*words, config] == shlex.split(kvplug.json("plan", K3, flags)["command"])
     assert " ".join(words) == (
         "vllm serve moonshotai/Kimi-K3 --tensor-parallel-size 8 --decode-context-parallel-size 8 "
-        "--kv-cache-dtype fp8 --enable-prefix-caching --prefix-match-unit 1536 --kv-transfer-config"
+        "--kv-cache-dtype fp8 --enable-prefix-caching --kv-transfer-config"
     )
     settings = Settings.parse(json.loads(config)["kv_connector_extra_config"])
     assert (settings.pool_size, settings.chunk_tokens) == (64 << 30, 3072)

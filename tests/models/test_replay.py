@@ -43,7 +43,9 @@ def test_a_next_turn_hits_at_once_and_a_shared_prefix_from_its_third_use(kvplug,
         "bytes_written": 5 * CHUNK_BYTES + 5 * STATE_BYTES,
         "requests": 4,
         "input_tokens": 9 * 1536 + 400,
-        "hit_tokens": {"boundary": 2 * 1536, "branch": 1536, "end": 0, "chunk": 0},
+        "hit_tokens": {"boundary": 2 * 1536, "branch": 1536, "end": 0, "chunk": 0}
+        | {"message": 0, "requested": 0},
+        "shortfall_tokens": 1536,
     }
     assert "32.4%" in kvplug.text("replay", path, K3, "--pool-size 1TiB")
 
@@ -69,13 +71,11 @@ def test_a_dense_model_hits_on_chunks_but_never_on_a_whole_prompt(kvplug, save):
     assert sum(outcome["hit_tokens"].values()) == 1023
 
 
-@pytest.mark.parametrize(
-    ("speculative_tokens", "branch", "end"), [(0, 2 * 784, 2199), (1, 1792, 0)]
-)
-def test_only_states_that_vllm_would_offer_are_kept(speculative_tokens, branch, end):
-    """A branch needs a drafter to leave the block grid, and an end needs there to be none."""
+@pytest.mark.parametrize(("speculative_tokens", "end"), [(0, 2699), (1, 3 * 800)])
+def test_only_states_that_vllm_can_leave_are_kept(speculative_tokens, end):
+    """Under speculation, a reply leaves one at the last block boundary that it crossed."""
     plan = Plan.of("qwen3.5-27b", EngineFlags(speculative_tokens=speculative_tokens))
-    shared, reply = (0, 2000), (9, 100)
+    shared, reply, branch = (0, 2000), (9, 600), 1792
     requests = [Request([shared, (token, 100)], [reply]) for token in (1, 2, 3)]
     requests.append(Request([shared, (3, 100), reply, (4, 100)]))
     hit_tokens = replay(requests, plan, 1 << 40, Contender()).hit_tokens

@@ -53,7 +53,7 @@ DEPLOYMENTS = {
     "prefix-match-unit": (HYBRID.but(prefix_match_unit=4), 300),
     "checkpoint-in-kernel": (HYBRID.but(checkpoint_alignment=4), 288),
     "dense-no-prefix-caching": (DENSE.but(enable_prefix_caching=False), 300),
-    "hybrid-no-prefix-caching": (HYBRID.but(enable_prefix_caching=False), 0),
+    "hybrid-no-prefix-caching": (HYBRID.but(enable_prefix_caching=False), 288),
 }
 
 
@@ -80,10 +80,10 @@ def test_a_reply_that_ends_on_a_stop_token_is_resumed(start, blueprint, async_sc
 def test_a_repeated_prompt_hits_with_each_kind_of_speculation(start, blueprint, speculation):
     engine = start(blueprint.but(speculation=speculation, async_scheduling=speculation == "eagle"))
     first = engine.run(tokens(301), max_tokens=60)
-    assert engine.run(first.prompt, max_tokens=60).reused >= 240
+    assert engine.run(first.prompt, max_tokens=60).reused >= 288
     next_turn = engine.run(first.text + tokens(20, seed=1), max_tokens=60)
-    if blueprint.has_states:  # Rejected drafts leave no state that can be trusted.
-        assert 240 <= next_turn.reused <= 288
+    if blueprint.has_states:  # Rejected drafts leave a state only at a block boundary.
+        assert next_turn.reused == 336
     else:
         assert next_turn.reused >= 350
 

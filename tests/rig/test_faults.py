@@ -44,7 +44,7 @@ def test_a_request_larger_than_the_pool_reuses_the_prefix_that_fits(own_pool, st
     assert engine.run(tokens(1000)).reused == 5 * 64
 
 
-@pytest.mark.parametrize(("blueprint", "fits"), [(HYBRID, 384), (WINDOWED, 448)])
+@pytest.mark.parametrize(("blueprint", "fits"), [(HYBRID, 416), (WINDOWED, 448)])
 def test_a_request_larger_than_the_pool_leaves_room_for_a_resume_point(
     own_pool, start, blueprint, fits
 ):

@@ -117,7 +117,7 @@ def test_a_partial_block_never_counts_as_whole(start):
     ("blueprint", "branch"),
     [
         (WINDOWED, 192),
-        (HYBRID.but(block=80), 160),
+        (HYBRID.but(block=80), 192),
         (HYBRID.but(layers=(STATE, WINDOW, ATTENTION)), 192),
     ],
     ids=["window", "hybrid", "state-window-attention"],
@@ -126,14 +126,6 @@ def test_a_shared_system_prompt_hits_from_its_third_use(start, blueprint, branch
     engine = start(blueprint)
     reused = [engine.run(tokens(200) + tokens(150, seed)).reused for seed in (1, 2, 3)]
     assert reused == [0, 0, branch]
-
-
-def test_a_branch_is_finer_than_a_block_where_vllm_can_keep_a_state_there(start):
-    fine = {"prefix_match_unit": 16, "enable_mamba_shared_prefix_checkpoint": True}
-    engine = start(HYBRID.but(block=80, **fine))
-    reused = [engine.run(tokens(200) + tokens(150, seed)).reused for seed in (1, 2, 3)]
-    # vLLM 0.32 can only with a draft layer.
-    assert reused == [0, 0, 192 if engine.scheduler.mamba_shared_prefix_checkpoint else 160]
 
 
 def test_a_scratch_block_of_mtp_is_not_stored_as_a_state(start):

@@ -50,6 +50,7 @@ def test_hits_are_counted_by_kind_and_misses_by_cause(start):
         "misses engine_had_it": 1,
         "misses load_failed": 1,
         "failures load": 1,
+        "shortfall_tokens": 96,
     }
     assert engine.figures["bytes load"] == (204 + 192) * 64 + 2 * 2 * 192
 

@@ -92,7 +92,13 @@ def test_an_incompatible_version_is_named_with_what_it_lacks(start, monkeypatch,
         start(DENSE)
 
 
-def test_a_hybrid_that_can_never_hit_is_warned_of(start, warnings):
-    engine = start(HYBRID.but(speculation="ngram", enable_prefix_caching=False))
-    assert [engine.run(tokens(100), max_tokens=9).reused for _ in range(2)] == [0, 0]
-    assert ["--enable-prefix-caching" in warning for warning in warnings()] == [True]
+def test_an_unknown_way_of_freeing_blocks_is_warned_of(start, warnings, monkeypatch):
+    from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
+
+    remove = KVCacheCoordinator.remove_skipped_blocks
+    monkeypatch.setattr(
+        KVCacheCoordinator, "remove_skipped_blocks", lambda *args, **kw: remove(*args, **kw)
+    )
+    engine = start(HYBRID)
+    assert engine.run(engine.run(tokens(100), max_tokens=9).text).reused == 108
+    assert ["remove_skipped_blocks" in warning for warning in warnings()] == [True]

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.rig.workload import BLUEPRINTS, storm
+from vllm_kvplug.prefix.entries import PointKind
 
 pytestmark = pytest.mark.rig
 
@@ -15,6 +16,11 @@ pytestmark = pytest.mark.rig
 def test_a_random_workload_reads_no_wrong_byte_and_leaks_nothing(name):
     counts = storm(BLUEPRINTS[name], requests=120)
     assert sum(count for what, count in counts.items() if what.endswith("hits")) > 0
+
+
+def test_the_storm_resumes_at_every_kind_of_point():
+    counts = storm(BLUEPRINTS["mtp"], requests=400)
+    assert all(counts[f"{kind} hits"] for kind in PointKind), counts
 
 
 @pytest.fixture
@@ -63,14 +69,28 @@ def test_swapped_ranks_are_caught(caught, monkeypatch, name):
 
 
 def test_a_stale_state_is_caught(caught, monkeypatch):
-    from vllm_kvplug.engines.vllm.offers import Offers
+    from vllm_kvplug.engines.vllm.offers import snapshot_at
 
-    snapshot = Offers._snapshot
+    def one_token_late(schema, admission, position, *args):
+        late = min(position + 1, admission.chain.last_position)
+        return snapshot_at(schema, admission, late, *args)
 
-    def one_token_late(self, admission, position, *args):
-        return snapshot(self, admission, min(position + 1, admission.chain.last_position), *args)
+    monkeypatch.setattr("vllm_kvplug.engines.vllm.replies.snapshot_at", one_token_late)
+    caught("recurrent", "wrong state")
 
-    monkeypatch.setattr(Offers, "_snapshot", one_token_late)
+
+def test_a_state_that_is_set_aside_too_late_is_caught(caught, monkeypatch):
+    from vllm_kvplug.transfer import mover
+
+    copy_page, store, late = mover.copy_page, mover.Mover._store, []
+
+    def copies_on_the_stores_thread(*args):
+        while late:
+            copy_page(*late.pop())
+        return store(*args)
+
+    monkeypatch.setattr(mover, "copy_page", lambda *args: late.append(args))
+    monkeypatch.setattr(mover.Mover, "_store", copies_on_the_stores_thread)
     caught("recurrent", "wrong state")
 
 

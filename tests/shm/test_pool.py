@@ -174,7 +174,7 @@ def test_hits_are_counted_by_kind_once_a_load():
     session.handle(prompt.pin([0, 1]))
     session.handle(prompt.pin([0, 2], counts=False))
     counters = pool.stats().counters
-    assert counters.hits == {"chunk": 0, "boundary": 0, "branch": 1, "end": 0}
+    assert counters.hits == dict.fromkeys(["chunk", *PointKind], 0) | {"branch": 1}
     assert counters.hit_tokens == 69
 
 

@@ -59,6 +59,7 @@ class Answer:
     """The likeliest tokens at each output position."""
     reused: int
     seconds: float
+    text: str = ""
 
     @property
     def transcript(self):
@@ -87,28 +88,41 @@ class VllmServer(ServerProcess):
         command += ["--enforce-eager", "--kv-cache-memory-bytes", cache_bytes]
         command += ["--gpu-memory-utilization", 0.05, "--max-model-len", max_tokens]
         command += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
-        if Path(model).is_dir():
+        if Path(model).is_dir() and not (Path(model) / "tokenizer.json").exists():
             command.append("--skip-tokenizer-init")
         super().__init__(command, port, ENVIRONMENT | (env or {}), "/health")
 
     def complete(self, prompt, max_tokens=4, **fields):
+        body = {"prompt": prompt, "max_tokens": max_tokens, "logprobs": 20}
+        _, choice, reused, seconds = self._generate("/v1/completions", body | fields)
+        logprobs = (choice["logprobs"] or {}).get("top_logprobs")
+        return Answer(prompt, choice["token_ids"], logprobs, reused, seconds, choice["text"])
+
+    def chat(self, messages, max_tokens=4, **fields):
         body = {
-            "prompt": prompt,
+            "messages": messages,
             "max_tokens": max_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "logprobs": 20,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
+            "logprobs": True,
+            "top_logprobs": 20,
         }
+        response, choice, reused, seconds = self._generate("/v1/chat/completions", body | fields)
+        logprobs = [
+            {likely["token"]: likely["logprob"] for likely in position["top_logprobs"]}
+            for position in choice["logprobs"]["content"]
+        ]
+        prompt, text = response["prompt_token_ids"], choice["message"]["content"]
+        return Answer(prompt, choice["token_ids"], logprobs, reused, seconds, text)
+
+    def _generate(self, route, body):
+        greedy = {"temperature": 0, "ignore_eos": True}
+        as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
         started = time.perf_counter()
-        response = self.http.post("/v1/completions", json=body | fields)
+        response = self.http.post(route, json=greedy | as_ids | body)
         seconds = time.perf_counter() - started
         assert response.is_success, response.text
         (choice,), usage = response.json()["choices"], response.json()["usage"]
         reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-        logprobs = (choice["logprobs"] or {}).get("top_logprobs")
-        return Answer(prompt, choice["token_ids"], logprobs, reused, seconds)
+        return response.json(), choice, reused, seconds
 
     def cold(self, prompt, max_tokens=4):
         """A fresh salt rules out every cache."""

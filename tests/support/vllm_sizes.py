@@ -33,7 +33,6 @@ def sizes(command):
         block_size=-1,
     )
     cache = config.cache_config
-    assert cache.block_size % cache.prefix_match_unit == 0, "vLLM's scheduler would refuse this"
     page_bytes = cache.mamba_page_size_padded or state.page_size_bytes
     return {
         "tokens_per_block": cache.block_size,

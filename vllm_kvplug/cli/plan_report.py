@@ -121,8 +121,6 @@ def _notes(plan: Plan) -> list[str]:
             f"On a GPU, vLLM 0.35 rounds the block up to {blocks[-1] * plan.deployment.dcp:,} "
             "tokens for its GDN kernel. The command fits both sizes."
         )
-    if plan.model.state and plan.model.state.family != "gdn" and plan.match_unit_tokens:
-        notes.append("On vLLM 0.32, start-up may refuse --prefix-match-unit: then leave it out.")
     if plan.deployment.speculative_tokens:
         notes.append("The sizes leave out the drafter's own layers.")
     return notes

@@ -1,20 +1,13 @@
 """A deployment on paper: its geometry, its sizes, and the command that starts it."""
 
 import json
-import math
 import shlex
 from dataclasses import dataclass
 from typing import Self
 
 from vllm_kvplug.models.catalog import geometry_file, resolve
 from vllm_kvplug.models.shape import Model
-from vllm_kvplug.models.sizing import (
-    Cache,
-    EngineFlags,
-    size_caches,
-    split_into_groups,
-    state_block_sizes,
-)
+from vllm_kvplug.models.sizing import Cache, EngineFlags, size_caches, split_into_groups
 from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry, GroupKind
 from vllm_kvplug.settings import vllm_transfer_config
 
@@ -41,22 +34,6 @@ class Plan:
     def tokens_per_block(self) -> int:
         """The attention span, DCP included."""
         return self.caches[0].group.tokens_per_block
-
-    @property
-    def match_unit_tokens(self) -> int | None:
-        """A hybrid's `--prefix-match-unit`: the grid on which vLLM offers states.
-
-        It has every chunk boundary on it, and divides each block size that vLLM may choose.
-        """
-        blocks = state_block_sizes(self.model, self.deployment)
-        return math.gcd(self.geometry.chunk_tokens, *blocks) if blocks else None
-
-    @property
-    def branches_inside_blocks(self) -> bool:
-        """Whether vLLM can keep a branch's state off the block grid. It needs a drafter for it."""
-        blocks = state_block_sizes(self.model, self.deployment)
-        finer = any(block != self.match_unit_tokens for block in blocks)
-        return finer and self.deployment.speculative_tokens > 0
 
     def rank_bytes(self, kind: GroupKind) -> int:
         """On the rank that has the most: of a chunk, a full window or a state, by `kind`."""
@@ -89,10 +66,7 @@ class Plan:
         }
         if tokens := deployment.speculative_tokens:
             flags["speculative-config"] = _json({"method": "mtp", "num_speculative_tokens": tokens})
-        if unit := self.match_unit_tokens:
-            flags["enable-prefix-caching"] = True
-            flags["prefix-match-unit"] = unit
-            flags["enable-mamba-shared-prefix-checkpoint"] = self.branches_inside_blocks
+        flags["enable-prefix-caching"] = self.model.state is not None
         flags["kv-transfer-config"] = _json(vllm_transfer_config(settings))
         served = self.model.repositories[0] if self.model.repositories else "MODEL"
         return [

@@ -12,8 +12,9 @@ from vllm_kvplug.models.trace import Request, Run
 from vllm_kvplug.prefix import lookup
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Chain, derive_key
-from vllm_kvplug.prefix.points import boundary_position, branch_position, is_worth_a_point
+from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
 from vllm_kvplug.prefix.queries import Message
+from vllm_kvplug.prefix.sampling import KindSampler
 from vllm_kvplug.prefix.shards import Schema, Shard
 from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
 from vllm_kvplug.shm.eviction import LeastRecentlyUsed
@@ -34,6 +35,8 @@ class Outcome:
     input_tokens: int
     hit_tokens: dict[str, int]
     """By the kind of resume point that the hit ended at, or `chunk`."""
+    shortfall_tokens: int
+    """Tokens in stored chunks that were recomputed for want of a resume point."""
 
 
 def replay(
@@ -46,18 +49,19 @@ def replay(
     pool = Pool(pool_bytes, LeastRecentlyUsed() if contender.eviction is Eviction.LRU else None)
     engine = _Engine(pool, plan, contender.states)
     hit_tokens = dict.fromkeys((*PointKind, CHUNK_HIT), 0)
-    count = input_tokens = 0
+    count = input_tokens = shortfall_tokens = 0
     for request in requests:
         count += 1
-        input_tokens += sum(length for _, length in request.prompt)
+        input_tokens += (prompt_tokens := sum(length for _, length in request.prompt))
         try:
             hit = engine.serve(request)
         except PoolError as error:
             raise ConfigError(f"the pool refuses request {count:,} of the trace: {error}") from None
         hit_tokens[hit.point.kind if hit.point else CHUNK_HIT] += hit.position
+        shortfall_tokens += hit.shortfall_tokens(prompt_tokens) if engine.needs_point else 0
     rate = sum(hit_tokens.values()) / max(input_tokens, 1)
     written = pool.stats().counters.stored_bytes
-    return Outcome(pool_bytes, rate, written, count, input_tokens, hit_tokens)
+    return Outcome(pool_bytes, rate, written, count, input_tokens, hit_tokens, shortfall_tokens)
 
 
 class _Engine:
@@ -67,8 +71,15 @@ class _Engine:
         sparse = states is States.RESUME_POINTS
         self._schema = _schema(plan) if sparse else _schema_without_points(plan, states)
         self._geometry = self._schema.geometry
-        self._boundary_step_tokens, self._branch_step_tokens = _point_grids(plan, self._geometry)
-        self._keeps_ends = not plan.deployment.speculative_tokens
+        states_tokens = [
+            g.tokens_per_block for g in self._geometry.groups if g.kind is GroupKind.STATE
+        ]
+        checkpoint_tokens = max(states_tokens, default=None)
+        self._planner = Planner(self._geometry, EngineLimits(checkpoint_tokens=checkpoint_tokens))
+        self._sampler = KindSampler()
+        self.needs_point = self._geometry.needs_point
+        # Under speculation, a reply leaves a state only at the last block boundary that it crossed.
+        self._end_step_tokens = (plan.deployment.speculative_tokens and checkpoint_tokens) or 1
         self._session = pool.connect(self._schema.scope("replay"))
         self._parts = list(range(len(self._schema.shards)))
         self._root = derive_key("replay")
@@ -79,27 +90,34 @@ class _Engine:
         if not tokens:
             return lookup.Hit()
         chain = Chain(self._root, tokens, geometry.chunk_tokens)
-        limit = len(tokens) - 1
-        hit = lookup.run(lookup.look_up(chain, self._schema, 0, limit), self._ask)
+        hit = lookup.run(lookup.look_up(chain, self._schema, 0, len(tokens) - 1), self._ask)
+        if hit.point:
+            self._sampler.record_hit(hit.point.kind, hit.point.key)
 
-        if geometry.needs_point:
-            limit = min(limit, len(tokens) - request.blurred_tokens)
-        points = {
-            branch_position(
-                geometry, hit, hit.position, self._branch_step_tokens
-            ): PointKind.BRANCH,
-            boundary_position(geometry, limit, self._boundary_step_tokens): PointKind.BOUNDARY,
-        }
-        computed = {at: kind for at, kind in points.items() if hit.position < at < len(tokens)}
-        self._store(chain, len(tokens), hit.resident_chunks, computed)
-
-        if request.reply and self._keeps_ends:
-            prompt_chunks = len(tokens) // geometry.chunk_tokens
-            tokens += _tokens(request.reply)
-            end = len(tokens) - 1  # The last token is sampled, never computed.
-            ends = {end: PointKind.END} if is_worth_a_point(geometry, end) else {}
-            self._store(chain, end, prompt_chunks, ends)
+        length = len(tokens)
+        if geometry.needs_point and request.blurred_tokens:
+            length += 1 - request.blurred_tokens  # No later prompt is known to share the rest.
+        planned = self._planner.plan(Prompt(tokens, length), hit)
+        points = {position: kind for position, kind in planned.items() if self._admits(kind)}
+        self._store(chain, len(tokens), hit.resident_chunks, points)
+        if request.reply:
+            self._store_reply(chain, tokens, request.reply)
         return hit
+
+    def _store_reply(self, chain: Chain, tokens: "array[int]", reply: Iterable[Run]) -> None:
+        prompt_tokens = len(tokens)
+        tokens += _tokens(reply)
+        end = len(tokens) - 1  # The last token is sampled, never computed.
+        end -= end % self._end_step_tokens
+        if end < prompt_tokens:
+            return
+        wanted = self._planner.allows(end, PointKind.END) and self._admits(PointKind.END)
+        if wanted or not self._geometry.needs_point:
+            points = {end: PointKind.END} if wanted else {}
+            self._store(chain, end, prompt_tokens // self._geometry.chunk_tokens, points)
+
+    def _admits(self, kind: PointKind) -> bool:
+        return not self._geometry.needs_point or self._sampler.admits(kind)
 
     def _store(self, chain: Chain, position: int, skip: int, points: dict[int, PointKind]) -> None:
         sized = [self._schema.point(chain.point_key(at), at, kind) for at, kind in points.items()]
@@ -116,15 +134,6 @@ class _Engine:
 
 def _tokens(runs: Iterable[Run]) -> "array[int]":
     return array("I", b"".join(token.to_bytes(4, "little") * length for token, length in runs))
-
-
-def _point_grids(plan: Plan, geometry: Geometry) -> tuple[int, int]:
-    """Where vLLM, started with the plan's command, offers a `boundary` point, and a `branch`."""
-    if not geometry.needs_point:
-        return geometry.position_step_tokens, geometry.position_step_tokens
-    if (unit := plan.match_unit_tokens) is None:
-        return geometry.chunk_tokens, geometry.chunk_tokens
-    return unit, unit if plan.branches_inside_blocks else plan.caches[-1].group.tokens_per_block
 
 
 def _schema(plan: Plan) -> Schema:

@@ -9,11 +9,15 @@ from vllm_kvplug.prefix.keys import Key
 
 class PointKind(StrEnum):
     BOUNDARY = "boundary"
-    """A checkpoint that the engine itself retains, such as the prompt's last one."""
+    """Near the end of a prompt that is no chat, or a checkpoint that the engine itself retains."""
     BRANCH = "branch"
     """Where a prompt left a stored chain."""
     END = "end"
-    """The last computed token of a finished request."""
+    """The last computed token of a finished request, or the last block that its reply crossed."""
+    MESSAGE = "message"
+    """Before a chat's generation prompt, or after its system prompt and tools."""
+    REQUESTED = "requested"
+    """Where the request asked for one."""
 
 
 class Part(Struct, frozen=True, array_like=True):

@@ -36,6 +36,11 @@ class Hit:
     matched_tokens: int = 0
     """How far the prompt follows stored chunks, with or without a resume point."""
 
+    def shortfall_tokens(self, prompt_tokens: int, local_tokens: int = 0) -> int:
+        """What a model that needs resume points must compute again, though chunks hold it."""
+        reusable_tokens = min(self.matched_tokens, prompt_tokens - 1)
+        return max(reusable_tokens - max(self.position, local_tokens), 0)
+
 
 Lookup = Generator[Query, Sequence[Any], Hit]
 

@@ -111,6 +111,12 @@ class Geometry:
         """Resume points lie at multiples of this."""
         return math.lcm(*(group.position_step_tokens for group in self.groups))
 
+    def has_point_at(self, position: int) -> bool:
+        """Whether a resume point can lie at `position`, and would restore more than chunks do."""
+        if position <= 0 or position % self.position_step_tokens:
+            return False
+        return self.needs_point or position % self.chunk_tokens != 0
+
     def chunk_span(self, depth: int) -> range:
         """The tokens of the `depth`-th chunk, counting from 1."""
         return range((depth - 1) * self.chunk_tokens, depth * self.chunk_tokens)

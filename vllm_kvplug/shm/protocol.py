@@ -11,7 +11,7 @@ from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.queries import Answer, Message, Query
 from vllm_kvplug.shm.stats import PoolStats
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 NO_TICKET = 0
 """The ticket of a reservation with no slots. It need not be ended."""

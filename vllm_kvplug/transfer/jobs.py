@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vllm_kvplug.prefix.entries import Point
 from vllm_kvplug.prefix.keys import Key
@@ -11,12 +12,22 @@ Tables = Sequence[Sequence[int]]
 """One block table for each group."""
 
 
+class BlockCopy(NamedTuple):
+    """Sets one group's running state aside, in a spare block of the engine's."""
+
+    group_index: int
+    source: int
+    target: int
+
+
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     """A resume point, and the blocks that hold it."""
 
     point: Point
     tables: Tables
+    block_copies: Sequence[BlockCopy] = ()
+    """They fill blocks of `tables`, and must run before the engine's next forward pass."""
 
     def reads(self, geometry: Geometry) -> Iterator[tuple[int, Sequence[int], range]]:
         """Each group's index and table, and the tokens read from it."""
@@ -32,6 +43,10 @@ class Store:
     skip_chunks: int
     tables: Tables
     snapshots: Sequence[Snapshot] = ()
+
+    @property
+    def block_copies(self) -> list[BlockCopy]:
+        return [copy for snapshot in self.snapshots for copy in snapshot.block_copies]
 
     def reads(self, geometry: Geometry) -> Iterator[tuple[int, Sequence[int], range]]:
         """Each group's index and table, and the tokens read from it, for all that is offered."""

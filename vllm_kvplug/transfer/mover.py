@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ from vllm_kvplug.shm.client import PoolClient
 from vllm_kvplug.shm.protocol import NO_TICKET, Commit, Granted, Pin, Release, Reserve, Slot
 from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages
 from vllm_kvplug.transfer.jobs import Load, Store, Tables
+from vllm_kvplug.transfer.plain import copy_page
 
 logger = logging.getLogger(__name__)
 Job = TypeVar("Job")
@@ -70,6 +71,15 @@ class Mover:
         self._loads = _Lane("load", settings, scope, self._load)
 
     def store(self, job: Store) -> Future[Moved]:
+        """Its block copies are queued on the engine's stream before this returns."""
+        try:
+            for group_index, source, target in job.block_copies:
+                for holding in self._holdings.values():
+                    if holding.group_index == group_index:
+                        copy_page(holding.pages, source, target)
+        except Exception:
+            logger.exception("A state could not be set aside, and is not stored")
+            job = replace(job, snapshots=())
         return self._stores.submit(job, self._copier.mark())
 
     def load(self, job: Load) -> Future[Moved]:

@@ -55,6 +55,15 @@ class PlainCopier(Copier):
         _wait(self.mark())
 
 
+def copy_page(pages: Pages, source: int, target: int) -> None:
+    """Within the device, on the caller's stream, so later kernels cannot change what is copied."""
+    rows = pages.layout.rows_per_page
+    from_span, to_span = Span(source, 0, 0, rows), Span(target, 0, 0, rows)
+    with torch.inference_mode():
+        for plane in pages.layout.planes:
+            _rows(pages, plane, to_span).copy_(_rows(pages, plane, from_span))
+
+
 def _wait(mark: object) -> None:
     if mark is not None:
         cast(torch.Event, mark).synchronize()

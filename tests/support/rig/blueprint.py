@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass, field, replace
 
 VOCABULARY = 50_000
+DRAFT_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,11 @@ class Blueprint:
     role: str | None = "kv_both"
     """None for no connector."""
     weights: int = 0
+    chat_template: str | None = None
+    """With one, the model has the tokenizer of `chat_models`."""
     args: dict = field(default_factory=dict)
     """For vLLM's `EngineArgs`."""
-    settings: dict = field(default_factory=lambda: {"chunk_tokens": 32})
+    settings: dict = field(default_factory=lambda: {"chunk_tokens": 32, "min_resume_tokens": 1})
 
     def but(self, **changes):
         """A copy with other fields. Any other keyword is one more engine argument."""
@@ -97,3 +100,8 @@ KIMI_K3 = Blueprint(
 def tokens(count, seed=0):
     """Prompts with one seed are prefixes of each other."""
     return random.Random(seed).choices(range(10, VOCABULARY), k=count)
+
+
+def naming_checkpoints(positions):
+    """The sampling parameters that the API server makes of a request's `kv_transfer_params`."""
+    return {"extra_args": {"kv_transfer_params": {"kvplug": {"checkpoints": positions}}}}

@@ -1,12 +1,15 @@
 """One layer's cache on one rank: what it should hold, and where. Shares no code with kvplug."""
 
+import math
+
 import numpy as np
 import torch
 
-from tests.support.rig.blueprint import OPAQUE
+from tests.support.rig.blueprint import DRAFT_TOKENS, OPAQUE
 
 POISON = np.uint64(2**64 - 1)
 """NaN in every float format. It fills each block that the engine has just allocated."""
+JUNK = np.uint64(0x5DEECE66D)
 
 
 class WrongBytes(AssertionError):
@@ -25,6 +28,8 @@ class LayerCache:
         _, heads, self._page_rows, words = self.words.shape
         self._block_rows = blueprint.block
         self._dcp, self._interleave = blueprint.dcp, blueprint.interleave
+        self._conv_words = math.prod(layer.state_shapes[0]) // 4
+        self._conv_offsets = 1 + (DRAFT_TOKENS if blueprint.speculation else 0)
         self._dcp_rank = tp_rank % blueprint.dcp
         # Ranks beyond the number of heads repeat them. Each rank has a state of its own.
         shard = tp_rank if layer.kind == "state" else tp_rank * layer.heads // blueprint.tp
@@ -40,12 +45,28 @@ class LayerCache:
     def is_poison(self, block):
         return bool((self._blocks[block] == POISON).all())
 
-    def write_state(self, block, digest):
-        self.words[block, :, 0] = digest * self._factors
+    def write_conv(self, block, digests):
+        """The conv window after each of `digests`, at successive offsets. The rest is junk."""
+        words = self.words[block, :, 0]
+        words[:, : self._conv_words] = JUNK
+        for offset, digest in enumerate(digests):
+            words[:, self._conv(offset)] = digest * self._factors[:, self._conv(offset)]
 
-    def check_state(self, block, digest, position):
-        if not np.array_equal(self.words[block, :, 0], digest * self._factors):
-            raise WrongBytes(f"{self._name} has a wrong state at {position}, in block {block}")
+    def write_temporal(self, block, digest):
+        temporal = slice(self._conv_words, None)
+        self.words[block, :, 0, temporal] = digest * self._factors[:, temporal]
+
+    def write_state(self, block, digest):
+        self.write_conv(block, [digest])
+        self.write_temporal(block, digest)
+
+    def check_state(self, blocks, accepted, digest, position):
+        """After `accepted` drafts, the temporal state is that many of `blocks` further on, and the
+        conv window is in the first, at that offset."""
+        parts = (blocks[0], self._conv(accepted)), (blocks[accepted], slice(self._conv_words, None))
+        for block, words in parts:
+            if (self.words[block, :, 0, words] != digest * self._factors[:, words]).any():
+                raise WrongBytes(f"{self._name} has a wrong state at {position}, in block {block}")
 
     def write_rows(self, table, start, digests):
         tokens, pages, rows = self._place(table, start, start + len(digests))
@@ -67,6 +88,9 @@ class LayerCache:
         _, pages, rows = self._place(table, position, stop)
         if (self.words[pages, :, rows] == POISON).any():
             raise WrongBytes(f"{self._name} has NaN after token {position}")
+
+    def _conv(self, offset):
+        return slice(offset, self._conv_words, self._conv_offsets)
 
     def _place(self, table, start, stop):
         """Those of the tokens that this rank holds, and each one's page and row."""

@@ -18,9 +18,9 @@ from vllm.platforms import current_platform
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from tests.support.rig.blueprint import VOCABULARY
+from tests.support.chat_models import add_chat_template
+from tests.support.rig.blueprint import DRAFT_TOKENS, VOCABULARY
 
-DRAFT_TOKENS = 3
 _SPECS_NAME_THEIR_MANAGER = hasattr(specs, "KVCacheLayerConfig")
 
 
@@ -54,12 +54,14 @@ def save_snapshot(root, weights, config_name, config):
 
 def engine_config(blueprint, root, executor_class, settings):
     model = str(save_snapshot(root, blueprint.weights, "config.json", _hf_config(blueprint)))
+    tokenizer = blueprint.chat_template and _save_tokenizer(root, blueprint.chat_template)
     transfer = blueprint.role and KVTransferConfig(
         kv_connector="KVPlugConnector", kv_role=blueprint.role, kv_connector_extra_config=settings
     )
     args = {
         "model": model,
-        "skip_tokenizer_init": True,
+        "tokenizer": tokenizer,
+        "skip_tokenizer_init": not tokenizer,
         "enforce_eager": True,
         "max_model_len": 1024,
         "max_num_batched_tokens": 2048,
@@ -110,6 +112,13 @@ def chunked_local_spec(blueprint, layer):
         return specs.ChunkedLocalAttentionSpec(**fields, attention_chunk_size=layer.window)
     manager = managers.ChunkedLocalAttentionManager
     return manager.layer_config(specs.AttentionSpec(**fields), attention_chunk_size=layer.window)
+
+
+def _save_tokenizer(root, template):
+    """In a folder of its own: beside the model's config, it would be loaded as Qwen2's class."""
+    folder = add_chat_template(root / "tokenizer", template)
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    return str(folder)
 
 
 def _attention_fields(blueprint, layer):

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
+from tests.support.rig.blueprint import DRAFT_TOKENS
 from tests.support.rig.caches import POISON
-from tests.support.rig.configs import DRAFT_TOKENS
 from tests.support.rig.model import Model, Run
 from tests.support.rig.worker import Worker, over_the_wire
 
@@ -25,7 +25,7 @@ class SimulatedExecutor(Executor):
         ranks = self.parallel_config.world_size
         hosts = [self.sockets[rank * len(self.sockets) // ranks] for rank in range(ranks)]
         self.workers = [Worker(self.blueprint, self.vllm_config, *at) for at in enumerate(hosts)]
-        self.jobs, self._runs, self.deployment = {}, {}, None
+        self.jobs, self.runs, self.deployment = {}, {}, None
         self._allocated, self._decoding = [], []
 
     def attach(self, scheduler):
@@ -88,22 +88,22 @@ class SimulatedExecutor(Executor):
 
     def _update_runs(self, step):
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
-            self._runs.pop(request_id, None)
+            self.runs.pop(request_id, None)
         for new in step.scheduled_new_reqs:
             self._admit(new.req_id, new.block_ids, new.num_computed_tokens)
         cached = step.scheduled_cached_reqs
         rows = zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True)
         for request_id, blocks, computed in rows:
-            if request_id not in self._runs:
+            if request_id not in self.runs:
                 self._admit(request_id, blocks, computed)
             elif blocks:
-                for table, more in zip(self._runs[request_id].tables, blocks, strict=True):
+                for table, more in zip(self.runs[request_id].tables, blocks, strict=True):
                     table += more
 
     def _admit(self, request_id, tables, computed):
         job, known = self.jobs[request_id], self._scheduler.requests[request_id].num_tokens
         job.starts.append(computed)
-        self._runs[request_id] = Run(job.script, list(map(list, tables)), computed, known, computed)
+        self.runs[request_id] = Run(job.script, list(map(list, tables)), computed, known, computed)
 
     def _run(self, step, request_id):
         drafts = len(step.scheduled_spec_decode_tokens.get(request_id, ()))
@@ -111,7 +111,7 @@ class SimulatedExecutor(Executor):
         for manager in self._scheduler.kv_cache_manager.coordinator.single_type_managers:
             checkpoint = getattr(manager, "_checkpoints", {}).get(request_id, [checkpoint])[0]
         count = step.num_scheduled_tokens[request_id]
-        return self.model.step(self._runs[request_id], count, drafts, checkpoint)
+        return self.model.step(self.runs[request_id], count, drafts, checkpoint)
 
     def _aggregate(self, outputs):
         if self.kv_output_aggregator is None:

@@ -6,10 +6,10 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tests.support.rig.blueprint import VOCABULARY
+from tests.support.rig.caches import JUNK
 
 _SPARE_TOKENS = 16
 """Steps in flight and drafts run past a request's end."""
-_JUNK = np.uint64(0x5DEECE66D)
 
 
 class Script:
@@ -46,7 +46,7 @@ class Run:
     """How many of a draft layer's rows are final."""
     state_column: int | None = None
     accepted: int = 0
-    """Drafts accepted in the last step: the state lies that many columns further on."""
+    """Drafts accepted in the last step."""
 
 
 class Model:
@@ -72,7 +72,7 @@ class Model:
         accepted = 0 if first_step else (int(digests[start]) >> 20) % (drafts + 1)
         settled = stop - drafts + accepted
         written = digests[start:stop].copy()
-        written[settled - start :] *= _JUNK
+        written[settled - start :] *= JUNK
         sampled = run.script.tokens[run.known : settled + 1]
 
         tables = [np.array(table) for table in run.tables]
@@ -100,7 +100,7 @@ class Model:
         ahead = digests[self.lookahead :]
         cache.check_rows(table, 0, ahead[: final.start], self._unsure_tokens)
         rows = ahead[final.start : stop].copy()
-        rows[len(final) :] *= _JUNK
+        rows[len(final) :] *= JUNK
         cache.write_rows(table, final.start, rows)
 
     def _step_states(self, run, digests, written, drafts, accepted, checkpoint):
@@ -113,11 +113,14 @@ class Model:
         for cache in self._states:
             table = run.tables[cache.group]
             if start:
-                cache.check_state(table[before + run.accepted], digests[start - 1], start)
-            for index in range(drafts + 1):
-                cache.write_state(table[column + index], written[sure - 1 - start + index])
+                cache.check_state(table[before:], run.accepted, digests[start - 1], start)
+            candidates = written[sure - 1 - start :]
+            cache.write_conv(table[column], candidates)
+            for index, digest in enumerate(candidates):
+                cache.write_temporal(table[column + index], digest)
             if checkpoint:
                 cache.write_state(table[column - 1], digests[checkpoint - 1])
             if drafts and boundary >= sure:
                 cache.write_state(table[boundary // size - 1], digests[boundary - 1])
-        run.state_column, run.accepted = column, accepted
+        # A step that ends on the boundary has just moved its state to offset 0 of its own column.
+        run.state_column, run.accepted = column, 0 if boundary == (column + 1) * size else accepted

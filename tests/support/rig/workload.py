@@ -8,6 +8,7 @@ import random
 import sys
 from collections import Counter
 
+from tests.support.chat_models import DROPS_REASONING, chat_tokenizer
 from tests.support.pools import PoolProcess
 from tests.support.rig.blueprint import (
     ATTENTION,
@@ -19,6 +20,7 @@ from tests.support.rig.blueprint import (
     STATE,
     WINDOW,
     WINDOWED,
+    naming_checkpoints,
     tokens,
 )
 
@@ -29,7 +31,7 @@ _TIGHT = {"max_model_len": 400, "max_num_batched_tokens": 128, "max_num_seqs": 8
 _FINE = {"prefix_match_unit": 16, "enable_mamba_shared_prefix_checkpoint": True}
 
 BLUEPRINTS = {
-    name: blueprint.but(**_TIGHT)
+    name: blueprint.but(chat_template=DROPS_REASONING, **_TIGHT)
     for name, blueprint in {
         "dense": DENSE.but(blocks=48, tp=2, async_scheduling=True),
         "window": WINDOWED.but(blocks=64, pp=2, layers=(WINDOW, ATTENTION) * 2),
@@ -37,6 +39,11 @@ BLUEPRINTS = {
         "mla-hybrid": MLA_HYBRID.but(blocks=18, interleave=4),
         "checkpoints": HYBRID.but(blocks=30, checkpoint_alignment=16),
         "mtp": HYBRID.but(blocks=48, speculation="mtp", async_scheduling=True),
+        "mtp-checkpoints": HYBRID.but(blocks=52, speculation="mtp", checkpoint_alignment=16),
+        "multi-mtp-hybrid": HYBRID.but(blocks=52, speculation="multi-mtp", prefix_match_unit=16),
+        "every-state": HYBRID.but(
+            blocks=30, checkpoint_alignment=16, prefix_cache_retention_interval=48
+        ),
         "ngram": WINDOWED.but(blocks=64, speculation="ngram"),
         "multi-mtp": DENSE.but(blocks=48, speculation="multi-mtp"),
         "three-kinds": HYBRID.but(blocks=32, layers=(STATE, WINDOW, ATTENTION)),
@@ -53,6 +60,8 @@ class Storm:
     def __init__(self, engines, seed):
         self._engines = engines
         self._random = random.Random(seed)
+        encode = chat_tokenizer().encode
+        self._user, self._reply = encode("<|im_start|> user"), encode("<|im_start|> assistant")
         self._texts = [tokens(count, seed=count) for count in (70, 130, 200)]
         self._running = []
         self.counts = Counter()
@@ -88,12 +97,16 @@ class Storm:
         # A resend, a prompt that ends on the grid, or something new.
         more = rng.choice([0, -len(text) % 48, 1 + -len(text) % 48, 1, *rng.sample(range(60), 3)])
         prompt, max_tokens = text + tokens(more, rng.random()), rng.choice([1, 2, 5, 12, 30, 60])
+        if rng.random() < 0.4:  # The same as a chat's turn.
+            prompt = text + self._user + prompt[len(text) :] + self._reply
+        named = rng.sample(range(_MAX_PROMPT_TOKENS), rng.choice([0, 0, 0, 1, 3]))
         engine = rng.choice(self._engines)
         job = engine.submit(
             prompt,
             max_tokens,
             stop_after=rng.choice([None, rng.randint(1, max_tokens)]),
             cache_salt=rng.choice([None] * 9 + ["tenant"]),
+            sampling=naming_checkpoints(named),
             priority=rng.randrange(3),
         )
         self._running.append((engine, job))

@@ -1,6 +1,9 @@
-"""All that differs between vLLM versions, found by feature."""
+"""All that differs between vLLM versions, found by feature, and the two methods that we wrap."""
 
+import functools
+import inspect
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -28,6 +31,8 @@ _NEEDED = (
     (base.KVConnectorBase_V1, "set_xfer_handshake_metadata_pp_aware"),
     (output, "KVConnectorBlockState"),
 )
+_STEP_END = "kvplug_step_end"
+_RELEASE_PARAMETERS = ["request_id", "processed_computed_tokens", "num_prompt_tokens"]
 
 
 def require_hooks() -> None:
@@ -90,6 +95,78 @@ def drafter(vllm_config: Any) -> Any | None:
     speculative = vllm_config.speculative_config
     draft = speculative.draft_model_config if speculative else None
     return None if draft is vllm_config.model_config else draft
+
+
+def hook_step_ends(
+    vllm_config: Any, kv_cache_manager: Any, step_end: Callable[[Any, range, range], int]
+) -> bool:
+    """Let `step_end` say where each prefill step of this engine ends. False if vLLM cannot.
+
+    No connector hook does that, so this wraps `Scheduler._reserve_prefill_lookahead`: the last
+    word on a step's length, for waiting and running requests, with or without prefix caching.
+    `step_end` gets the request, the tokens that vLLM gave that method, and those that it kept.
+    """
+    name, scheduling = "_reserve_prefill_lookahead", vllm_config.scheduler_config
+    owner = next((cls for cls in scheduling.get_scheduler_cls().__mro__ if name in vars(cls)), None)
+    if owner is None or not scheduling.enable_chunked_prefill:
+        logger.warning(
+            "kvplug cannot end a prefill step where it needs a state (%s), so chats resume only "
+            "at vLLM's own checkpoints and at the end of a reply",
+            "chunked prefill is off" if owner else f"vLLM's scheduler has no {name}",
+        )
+        return False
+    # A connector is never given its scheduler, but they share the cache manager.
+    setattr(kv_cache_manager, _STEP_END, step_end)
+    if not hasattr(original := getattr(owner, name), _STEP_END):
+        setattr(owner, name, _with_step_end(original))
+    return True
+
+
+def _with_step_end(original: Callable[[Any, Any, int, int], int]) -> Callable[..., int]:
+    @functools.wraps(original)
+    def wrapper(self: Any, request: Any, num_computed_tokens: int, num_new_tokens: int) -> int:
+        start, kept = (
+            num_computed_tokens,
+            original(self, request, num_computed_tokens, num_new_tokens),
+        )
+        if start >= request.num_tokens - 1:  # Decoding.
+            return kept
+        if (step_end := getattr(self.kv_cache_manager, _STEP_END, None)) is None:
+            return kept
+        stop: int = step_end(
+            request, range(start, start + num_new_tokens), range(start, start + kept)
+        )
+        return stop - start
+
+    setattr(wrapper, _STEP_END, True)
+    return wrapper
+
+
+def hook_block_release(kv_cache_manager: Any, position_to_keep: Callable[[int, int], int]) -> None:
+    """Make this engine keep each request's state and windows from `position_to_keep` on.
+
+    vLLM frees them as soon as a request has moved on. This wraps `remove_skipped_blocks` on the
+    engine's own coordinator, so the blocks stay the request's, and a preemption frees them.
+    `position_to_keep` gets the request's processed tokens and its prompt's length.
+    """
+    coordinator = kv_cache_manager.coordinator
+    original = getattr(coordinator, "remove_skipped_blocks", None)
+    if original is None or list(inspect.signature(original).parameters) != _RELEASE_PARAMETERS:
+        logger.warning(
+            "kvplug does not know this vLLM's remove_skipped_blocks, so a reply that ends under "
+            "speculation, by a stop string or by an abort may be recomputed on the next turn"
+        )
+        return
+
+    def wrapper(
+        request_id: str, processed_computed_tokens: int, num_prompt_tokens: int | None = None
+    ) -> None:
+        position = processed_computed_tokens
+        if num_prompt_tokens is not None:
+            position = position_to_keep(position, num_prompt_tokens)
+        original(request_id, position, num_prompt_tokens)
+
+    coordinator.remove_skipped_blocks = wrapper
 
 
 def _read_group(index: int, group: Any) -> EngineGroup:

@@ -54,8 +54,3 @@ def prepare_scheduler(vllm_config: Any, groups: Sequence[EngineGroup]) -> None:
         # Otherwise the CPU platform resets the block size once the engine is up. Steps would end
         # off the real grid, and vLLM would cache states under positions that they are not from.
         cache.user_specified_block_size = True
-    if not cache.enable_prefix_caching and vllm_config.speculative_config is not None:
-        logger.warning(
-            "With speculation and without --enable-prefix-caching, vLLM never holds a recurrent "
-            "state at a known position, so kvplug cannot hit"
-        )

@@ -108,8 +108,7 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def get_kv_connector_stats(self) -> Stats | None:
         if self.role is not base.KVConnectorRole.SCHEDULER or self._scheduler.stats.is_empty():
             return None
-        stats, self._scheduler.stats = self._scheduler.stats, Stats()
-        return stats
+        return self._scheduler.stats.take()
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:

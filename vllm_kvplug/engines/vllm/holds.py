@@ -30,15 +30,22 @@ class Holds:
     def __bool__(self) -> bool:
         return bool(self._holds)
 
+    def take_spare_blocks(self, count: int) -> list[int] | None:
+        """Targets for the block copies of a store, which must be held next. None if short."""
+        if self._block_pool.get_num_free_blocks() < count:
+            return None
+        return [block.block_id for block in self._block_pool.get_new_blocks(count)]
+
     def hold(self, request: Any, store: Store) -> int:
         """Returns the id by which workers report the store."""
-        block_ids: list[int] = []
+        block_ids = [copy.source for copy in store.block_copies]
         for index, table, tokens in store.reads(self._geometry):
             columns = self._geometry.groups[index].columns(tokens)
             block_ids += table[columns.start : columns.stop]
         # vLLM reuses blocks in the order they were freed, and a prefix's tail should go first.
         blocks = [self._block_pool.blocks[i] for i in dict.fromkeys(reversed(block_ids))]
-        self._block_pool.touch(blocks)
+        spares = {copy.target for copy in store.block_copies}  # Ours since their allocation.
+        self._block_pool.touch([block for block in blocks if block.block_id not in spares])
         self._holds[store_id := next(self._ids)] = _Hold(request, store, blocks, self._workers)
         return store_id
 

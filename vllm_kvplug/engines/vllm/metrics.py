@@ -1,7 +1,7 @@
 """The connector's figures, for vLLM's log line and `/metrics`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 from vllm_kvplug.engines.vllm.admission import Admission
+from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.transfer.mover import Moved
 
@@ -17,6 +18,8 @@ _COUNTERS = {
     "hits": ("Requests resumed from kvplug.", ["tier", "kind"]),
     "hit_tokens": ("Tokens loaded from kvplug.", ["tier", "kind"]),
     "misses": ("Requests that loaded nothing from kvplug.", ["cause"]),
+    "shortfall_tokens": ("Tokens in stored chunks, recomputed for want of a resume point.", []),
+    "skipped_points": ("Resume points that were wanted and not stored.", ["kind", "cause"]),
     "bytes": ("Bytes copied to and from the pool.", ["direction"]),
     "failures": ("Loads and stores that failed on a rank.", ["direction"]),
     "evictions": ("Chunks of this model that the pool evicted.", []),
@@ -28,6 +31,8 @@ _BUCKETS_S = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 @dataclass
 class Stats(KVConnectorStats):
     """`data` maps a metric's name and label values, joined by newlines, to its observations."""
+
+    data: dict[str, Any] = field(default_factory=dict)
 
     def looked_up(self, admission: Admission, hit: Hit, load_tokens: int) -> None:
         self.add(admission.search.seconds, _SECONDS, "lookup")
@@ -42,6 +47,21 @@ class Stats(KVConnectorStats):
         labels = hit.tier or "pool", str(hit.point.kind) if hit.point else "chunk"
         self.add(1, "hits", *labels)
         self.add(admission.loading_tokens, "hit_tokens", *labels)
+
+    def began_prefill(self, admission: Admission, hit: Hit, start: int) -> None:
+        """For a model that needs resume points, at the first step that computes its tokens."""
+        shortfall_tokens = hit.shortfall_tokens(admission.prefill_tokens, start)
+        if admission.may_load and shortfall_tokens:
+            self.add(shortfall_tokens, "shortfall_tokens")
+
+    def skipped(self, kind: PointKind, cause: str, points: int = 1) -> None:
+        if points:
+            self.add(points, "skipped_points", kind, cause)
+
+    def take(self) -> "Stats":
+        """All since the last call."""
+        taken, self.data = Stats(self.data), {}
+        return taken
 
     def moved(self, moves: Iterable[tuple[str, Moved]]) -> None:
         for direction, moved in moves:

@@ -12,11 +12,16 @@ from vllm_kvplug.engines.vllm.holds import Holds
 from vllm_kvplug.engines.vllm.identity import Chains
 from vllm_kvplug.engines.vllm.messages import Introduction, Report, Step
 from vllm_kvplug.engines.vllm.metrics import Stats
-from vllm_kvplug.engines.vllm.offers import Offers, state_step_tokens
+from vllm_kvplug.engines.vllm.planning import planner_for
 from vllm_kvplug.engines.vllm.pools import LocalPool, Pools, RemotePools
+from vllm_kvplug.engines.vllm.prefill import Prefills
+from vllm_kvplug.engines.vllm.replies import Replies
 from vllm_kvplug.engines.vllm.search import Search
 from vllm_kvplug.engines.vllm.worker import WorkerSide
+from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit, look_up
+from vllm_kvplug.prefix.sampling import KindSampler
+from vllm_kvplug.projection.geometry import GroupKind
 from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.client import PoolClient
 from vllm_kvplug.transfer.jobs import Load, Store, Tables
@@ -41,14 +46,26 @@ class SchedulerSide:
         self._timeout_s = settings.lookup_timeout
         namespace = namespace_of(schema, (worker.model_key for worker in workers.values()))
         self._chains = Chains(vllm_config, namespace, schema.geometry.chunk_tokens)
-        self._offers = Offers(
-            deployment,
-            groups,
-            frozenset(settings.resume_points),
-            state_step_tokens(kv_cache_manager, groups),
-            speculates=vllm_config.speculative_config is not None,
-        )
         self._holds = Holds(kv_cache_manager.block_pool, schema.geometry, len(workers))
+        self.stats = Stats()
+
+        self._hash_tokens: int = kv_cache_manager.block_pool.hash_block_size
+        has_states = any(group.kind is GroupKind.STATE for group in groups)
+        cuts_steps = has_states and compat.hook_step_ends(
+            vllm_config, kv_cache_manager, self._step_end
+        )
+        planner = planner_for(vllm_config, settings, deployment, kv_cache_manager, cuts_steps)
+        sampler, retention = KindSampler(), vllm_config.cache_config.prefix_cache_retention_interval
+        self._prefills = Prefills(
+            schema, groups, planner, sampler, self._holds, self.stats, cuts_steps, retention
+        )
+        self._replies = Replies(
+            schema, planner, sampler, self.stats, vllm_config.num_speculative_tokens
+        )
+        stores_replies = self._roles.is_kv_producer and PointKind.END in planner.kinds
+        if schema.geometry.needs_point and stores_replies:
+            compat.hook_block_release(kv_cache_manager, self._replies.position_to_keep)
+
         self._pools: Pools
         if deployment.relayed:
             self._pools = RemotePools(len(deployment.leaders))
@@ -59,13 +76,12 @@ class SchedulerSide:
         events = vllm_config.kv_events_config
         announcer = None
         if events and events.enable_kv_cache_events:
-            announcer = Announcer(schema.geometry, kv_cache_manager.block_pool.hash_block_size)
+            announcer = Announcer(schema.geometry, self._hash_tokens)
         self.watcher = Watcher(self._pools, self._timeout_s, announcer)
 
         self._admissions: dict[str, Admission] = {}
         self._prefilling: dict[str, Admission] = {}
         self._step = Step(deployment=deployment)
-        self.stats = Stats()
 
     @property
     def is_storing(self) -> bool:
@@ -87,7 +103,7 @@ class SchedulerSide:
             return None
         admission.local_tokens = local_tokens
         if admission.may_store:
-            self._offers.plan(admission, hit)
+            self._prefills.plan(admission, hit)
         gain_tokens = hit.position - local_tokens
         return gain_tokens if gain_tokens >= (MIN_GAIN_TOKENS if local_tokens else 1) else 0
 
@@ -101,8 +117,7 @@ class SchedulerSide:
             resident_tokens = hit.resident_chunks * admission.chain.chunk_tokens
             self.watcher.found(request, admission.chain.keys(resident_tokens))
         admission.allocated = True
-        if admission.may_store:
-            self._prefilling[request.request_id] = admission
+        self._prefilling[request.request_id] = admission
         if load_tokens:
             admission.loading_tokens = load_tokens
             self._step.loads[request.request_id] = self._load(admission, hit, blocks)
@@ -111,16 +126,7 @@ class SchedulerSide:
         # Only prefills are visited: decoding costs nothing here, and is stored when it ends.
         scheduled = scheduler_output.num_scheduled_tokens
         for request_id in [each for each in self._prefilling if each in scheduled]:
-            admission = self._prefilling[request_id]
-            start = admission.request.num_computed_tokens
-            tokens = range(start, start + scheduled[request_id])
-            if tokens.stop >= admission.prefill_tokens:
-                del self._prefilling[request_id]
-            blocks = scheduler_output.kv_connector_block_state
-            checkpoints = blocks.boundary_state_offloads.get(request_id, ())
-            tables = blocks.get_block_ids(request_id)
-            store = self._offers.after_step(admission, tokens, tables, checkpoints)
-            self._submit(admission.request, store)
+            self._follow_prefill(self._prefilling[request_id], scheduler_output)
         self.watcher.advance(self.stats)
         step, self._step = self._step, Step()
         step.queries = self._pools.end_step()
@@ -147,7 +153,7 @@ class SchedulerSide:
         if admission := self._admissions.pop(request.request_id, None):
             admission.search.cancel()
             if admission.may_store and admission.preemptions == request.num_preemptions:
-                self._submit(request, self._offers.at_end(admission, tables))
+                self._submit(request, self._replies.at_end(admission, tables))
 
     def settle(self, worker: WorkerSide) -> None:
         """Finish every store on the engine's only worker, with no further step."""
@@ -163,7 +169,6 @@ class SchedulerSide:
             admission.may_store = False
             if not admission.allocated:
                 self._admissions.pop(request_id).search.cancel()
-        self._prefilling.clear()
         self.watcher.forget()
 
     def close(self) -> None:
@@ -182,9 +187,39 @@ class SchedulerSide:
             request.num_preemptions,
             may_load,
             may_store=self._roles.is_kv_producer,
+            prefill_tokens=request.num_tokens,
         )
         self._prefilling.pop(request.request_id, None)
         return admission
+
+    def _step_end(self, request: Any, offered: range, kept: range) -> int:
+        """Where a prefill step ends. vLLM `kept` what leaves a drafter its lookahead."""
+        admission = self._admissions.get(request.request_id)
+        if offered and not kept and offered.stop % self._hash_tokens == 0:
+            # Multi-module MTP: vLLM must stop at this checkpoint, and will not because the
+            # prompt ends just after it. It would wait for ever, so stop there. The drafter then
+            # guesses at its lookahead, which may cost accepted drafts: store none of those rows.
+            if admission:
+                admission.may_store = False
+            return offered.stop
+        if admission is None or not admission.may_store:
+            return kept.stop
+        return self._prefills.step_end(admission, kept)
+
+    def _follow_prefill(self, admission: Admission, scheduler_output: Any) -> None:
+        request, hit = admission.request, admission.search.hit
+        start = request.num_computed_tokens
+        step = range(start, start + scheduler_output.num_scheduled_tokens[request.request_id])
+        if hit and not admission.step_ends and self._schema.geometry.needs_point:
+            self.stats.began_prefill(admission, hit, start)
+        admission.step_ends.add(step.stop)
+        if admission.is_prefilled:
+            del self._prefilling[request.request_id]
+        if admission.may_store:
+            blocks = scheduler_output.kv_connector_block_state
+            checkpoints = blocks.boundary_state_offloads.get(request.request_id, ())
+            tables = blocks.get_block_ids(request.request_id)
+            self._submit(request, self._prefills.after_step(admission, step, tables, checkpoints))
 
     def _load(self, admission: Admission, hit: Hit, blocks: Any) -> Load:
         """If the engine took fewer tokens than a state is valid for, the workers refuse it."""

@@ -1,0 +1,62 @@
+"""What chat users do, as scripts that any engine can play.
+
+A script calls `ask(name, messages, tools=None)`, which returns the reply's text.
+"""
+
+import json
+from itertools import takewhile
+
+from tests.support.chat_models import words
+
+
+def message(role, tokens, seed):
+    return {"role": role, "content": words(tokens, f"{role} {seed}")}
+
+
+def chat(ask, seed, system_tokens=500, question_tokens=160):
+    """Five turns, a regenerated reply and an edited question; then three users of one long system
+    prompt."""
+    history = [message("system", system_tokens, seed)]
+    for turn in range(1, 6):
+        history.append(message("user", question_tokens, f"{seed} {turn}"))
+        history.append({"role": "assistant", "content": ask(f"turn {turn}", history)})
+    ask("regenerate", history[:-1])
+    ask("edit", [*history[:-2], message("user", question_tokens, f"{seed} edited")])
+    system = message("system", system_tokens * 5 // 2, f"{seed} shared")
+    for user in range(1, 4):
+        ask(f"user {user}", [system, message("user", question_tokens // 4, f"{seed} user {user}")])
+
+
+def tool_loop(ask, seed, system_tokens=500, question_tokens=160):
+    """The template renders each call from its name and arguments, not as it was generated."""
+    name, argument = words(2, seed).split()
+    tools = [{"type": "function", "function": {"name": name, "description": words(90, seed)}}]
+    system = message("system", system_tokens, f"{seed} agent")
+    history = [system, message("user", question_tokens, f"{seed} task")]
+    for step in range(1, 5):
+        arguments = json.dumps({argument: ask(f"step {step}", history, tools)})
+        call = {"id": f"call{step}", "type": "function"}
+        call["function"] = {"name": name, "arguments": arguments}
+        result = message("tool", question_tokens, f"{seed} {step}") | {"tool_call_id": call["id"]}
+        history += [{"role": "assistant", "content": "", "tool_calls": [call]}, result]
+    ask("another task", [system, message("user", question_tokens, f"{seed} other task")], tools)
+
+
+class Reuse:
+    """What each request reused, beside the most that it could: all that it shares with an earlier
+    prompt and reply, less its last token."""
+
+    def __init__(self):
+        self.reused, self.possible, self._transcripts = {}, {}, []
+
+    def record(self, name, prompt, reply, reused):
+        shared = (
+            sum(takewhile(bool, (a == b for a, b in zip(prompt[:-1], earlier, strict=False))))
+            for earlier in self._transcripts
+        )
+        self.reused[name], self.possible[name] = reused, max(shared, default=0)
+        self._transcripts.append(prompt + reply)
+
+    @property
+    def share(self):
+        return sum(self.reused.values()) / sum(self.possible.values())

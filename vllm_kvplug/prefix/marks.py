@@ -1,0 +1,124 @@
+"""Where a chat's messages begin, learned by rendering a few probe chats with the model's template.
+
+A scheduler sees only token ids. A mark only suggests a position, and keys cover the tokens, so a
+wrong mark costs a miss and nothing else.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+logger = logging.getLogger(__name__)
+
+Render = Callable[[list[dict[str, str]], bool], Sequence[int]]
+"""Gives the token ids of some messages, with the generation prompt if the flag is set."""
+
+GENERATION_PROMPT_TOKENS = 64
+"""How far from a prompt's end the reply's opening token is looked for."""
+
+_SYSTEM = {"role": "system", "content": "Answer briefly"}
+_QUESTION = {"role": "user", "content": "Name one river"}
+_OTHER_QUESTION = {"role": "user", "content": "Count to three"}
+_ANSWER = {"role": "assistant", "content": "Danube"}
+
+
+class Mark(NamedTuple):
+    """The opening of one role's messages."""
+
+    tokens: tuple[int, ...]
+    """The shortest start of the opening that tells it from the rest of the template."""
+    stable_tokens: int
+    """The opening's whole length: the tokens that later prompts repeat."""
+
+    def first(self, tokens: Sequence[int], start: int, stop: int) -> int | None:
+        """Where it first begins in `tokens[start:stop]`."""
+        while True:
+            try:
+                start = tokens.index(self.tokens[0], start, stop)
+            except ValueError:
+                return None
+            if self._begins_at(tokens, start):
+                return start
+            start += 1
+
+    def last(self, tokens: Sequence[int], start: int, stop: int) -> int | None:
+        """Where it last begins in `tokens[start:stop]`."""
+        return next(
+            (at for at in reversed(range(start, stop)) if self._begins_at(tokens, at)), None
+        )
+
+    def _begins_at(self, tokens: Sequence[int], position: int) -> bool:
+        return tuple(tokens[position : position + len(self.tokens)]) == self.tokens
+
+
+@dataclass(frozen=True, slots=True)
+class ChatMarks:
+    reply: Mark
+    user: Mark | None
+    """None if the template has no system message, or folds it into the first user message."""
+
+    @classmethod
+    def learn(cls, render: Render) -> Self | None:
+        """None if the model has no template, or one whose next turn repeats no opening token."""
+        reply = _probe(_reply_mark, render)
+        return cls(reply, _probe(_user_mark, render)) if reply else None
+
+    def reply_start(self, tokens: Sequence[int], length: int, lookahead_tokens: int) -> int | None:
+        """The position before the generation prompt of `tokens[:length]`; None if it has none."""
+        start = self.reply.last(tokens, max(length - GENERATION_PROMPT_TOKENS, 0), length)
+        return _before(start, self.reply, lookahead_tokens)
+
+    def system_end(self, tokens: Sequence[int], length: int, lookahead_tokens: int) -> int | None:
+        """The position before the first user message, and so after the system prompt and tools."""
+        if self.user is None:
+            return None
+        return _before(self.user.first(tokens, 0, length), self.user, lookahead_tokens)
+
+
+def _before(start: int | None, mark: Mark, lookahead_tokens: int) -> int | None:
+    """A key covers a drafter's lookahead too, so that must end inside the opening."""
+    return None if start is None else start - max(lookahead_tokens - mark.stable_tokens, 0)
+
+
+def _probe(learn: Callable[[Render], Mark | None], render: Render) -> Mark | None:
+    try:
+        return learn(render)
+    except Exception as error:  # A template is a program, and may raise anything.
+        logger.debug("The chat template refused a probe chat: %r", error)
+        return None
+
+
+def _reply_mark(render: Render) -> Mark | None:
+    prompt = render([_QUESTION], True)
+    stop = _shared_tokens(prompt, render([_QUESTION, _ANSWER, _OTHER_QUESTION], True))
+    # Some templates open the reply as part of the user's message, with or without the flag.
+    start = min(_shared_tokens(prompt, render([_QUESTION], False)), stop - 1)
+    after_question = _shared_tokens(prompt[::-1], render([_OTHER_QUESTION], True)[::-1])
+    if start < len(prompt) - after_question:
+        return None
+    marks = _marks(prompt[start:stop])
+    return next((mark for mark in marks if mark.last(prompt, 0, len(prompt)) == start), None)
+
+
+def _user_mark(render: Render) -> Mark | None:
+    """What precedes a user's text alike after a system message, after a reply, and at the start."""
+    leads = []
+    for history in ([_SYSTEM], [_QUESTION, _ANSWER], []):
+        one, other = (render([*history, last], True) for last in (_QUESTION, _OTHER_QUESTION))
+        leads.append(one[: _shared_tokens(one, other)])
+    lead = leads[0]
+    start = len(lead) - _shared_tokens(*(each[::-1] for each in leads))
+    marks = _marks(lead[start:])
+    return next((mark for mark in marks if mark.first(lead, 0, len(lead)) == start), None)
+
+
+def _marks(opening: Sequence[int]) -> list[Mark]:
+    """One for each start of `opening`, the shortest first."""
+    return [Mark(tuple(opening[: size + 1]), len(opening)) for size in range(len(opening))]
+
+
+def _shared_tokens(*sequences: Sequence[int]) -> int:
+    """The length of their common prefix."""
+    differing = (at for at, ids in enumerate(zip(*sequences, strict=False)) if len(set(ids)) > 1)
+    return next(differing, min(map(len, sequences)))
