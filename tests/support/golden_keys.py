@@ -36,9 +36,9 @@ class DiskPool(PoolProcess):
         super().__init__("--storage", f"lmcache+fs://{folder}", command=command)
 
     def assert_stored_as_released(self, golden_file, name):
-        """The records since the last call have the release's chunk keys, and just its labels.
+        """The records since the last call have the release's chunk keys, and no other label.
 
-        Resume points may lie anywhere.
+        Resume points may lie anywhere, or nowhere: the root covers their shards' labels too.
         """
         wait_until(lambda: drained(self.stats()))
         records = set(self._records()) - self._checked
@@ -52,7 +52,8 @@ class DiskPool(PoolProcess):
         golden = json.loads(golden_file.read_text()).get(name)
         advice = f"see {__name__}. This run's values are in {seen}"
         assert golden, f"{golden_file} has no {name}: {advice}"
-        assert labels == golden["labels"], f"labels {labels} are not {golden['labels']}: {advice}"
+        new_labels = set(labels) - set(golden["labels"])
+        assert not new_labels, f"the release has no label {new_labels}: {advice}"
         assert golden["chunks"]
         assert keys >= set(golden["chunks"]), f"the chunks' keys have changed: {advice}"
 
