@@ -164,6 +164,6 @@ class TestGdn(Family):
     """Short prompts, since its kernels run in Triton's interpreter."""
 
     family = "small-gdn"
-    settings = {"chunk_tokens": 48}  # noqa: RUF012
+    settings = {"chunk_tokens": 48, "min_resume_tokens": 64}  # noqa: RUF012
     prompt_tokens, resend_tokens, turn_tokens = 124, 64, 128
     right_gap = 0.05  # It runs in float16.

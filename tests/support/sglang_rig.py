@@ -17,24 +17,28 @@ from sglang.srt.layers.dcp.layout import localize_dcp_indices
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_tree_cache
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.runtime_context import SpawnRanks, get_exec, get_parallel, publish
+from sglang.srt.runtime_context import SpawnRanks, get_exec, get_parallel, get_schedule, publish
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from tests.support.chat_models import add_chat_template
 from tests.support.pools import wait_until
 from tests.support.sglang_pools import build_pools
 from tests.support.sglang_server import linker_flags
 from tests.support.tiny_models import tiny_config
 
+STATE_GRID_TOKENS = 64
 
-def write_checkpoint(root, family, weights=b"weights", **fields):
+
+def write_checkpoint(root, family, weights=b"weights", template=None, **fields):
     """A config and stand-in weights, in a folder named as the hub's snapshots are."""
     folder = root / "snapshots" / f"{zlib.crc32(repr((family, weights, fields)).encode()):040x}"
     config = tiny_config(family)
@@ -45,7 +49,7 @@ def write_checkpoint(root, family, weights=b"weights", **fields):
     saved = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(saved | {"dtype": "bfloat16"} | fields))
     (folder / "model.bin").write_bytes(weights)
-    return folder
+    return add_chat_template(folder, template) if template else folder
 
 
 class Rank:
@@ -58,6 +62,8 @@ class Rank:
         model = write_checkpoint(pool.folder, family, **(checkpoint or {}))
         flags = ["--model-path", model, "--device", "cpu", "--page-size", 16, *flags]
         flags += ["--attention-backend", "torch_native", "--disable-overlap-schedule"]
+        if not (checkpoint or {}).get("template"):
+            flags.append("--skip-tokenizer-init")
         args = prepare_server_args([*map(str, flags), *linker_flags(pool, **(settings or {}))])
         args.resolve_once()
         args.check_server_args()
@@ -90,6 +96,7 @@ class Rank:
         )
         self.shard = f"rank {rank}"
         """Ranks with equal shards compute equal attention KV."""
+        self.prefill_steps = 0
         self._served = 0
 
     def __enter__(self):
@@ -110,9 +117,10 @@ class Rank:
         """How many tokens were reused."""
         return self.finish(self.enqueue(prompt, **fields), reply)
 
-    def request(self, prompt, **fields):
+    def request(self, prompt, custom_params=None, **fields):
         self._served += 1
-        return Req(str(self._served), "", array("q", prompt), SamplingParams(), **fields)
+        sampling = SamplingParams(custom_params=custom_params)
+        return Req(str(self._served), "", array("q", prompt), sampling, **fields)
 
     def enqueue(self, prompt, **fields):
         request = self.request(prompt, **fields)
@@ -122,17 +130,10 @@ class Rank:
     def finish(self, request, reply=()):
         self._poll(lambda: self.cache.check_prefetch_progress(request.cache_request_handle))
         request.init_next_round_input(self.cache)
-        request.lock = self.cache.lock(request.last_node)
         reused = request.prefix_len
         self._check_reused(request)
-        # SGLang's scheduler cuts a prefill where its state branches.
-        for stop in filter(None, (request.mamba_branching_seqlen, len(request.origin_input_ids))):
-            self._compute(request, stop)
-            checkpoint_kv_cache(request, self.cache)
-        if reply:
-            request.output_ids.extend(reply)
-            request.init_next_round_input()
-            self._compute(request)
+        self._prefill(request)
+        self._decode(request, reply)
         request.output_ids.append(0)
         request.finished_reason = FINISH_LENGTH(len(request.output_ids))
         release_kv_cache(request, self.cache, checkpoint=True)
@@ -153,9 +154,46 @@ class Rank:
     def _poll(self, condition):
         wait_until(lambda: self.cache.check_hicache_events() or condition())
 
-    def _compute(self, request, stop=None):
-        tokens, start = request.full_untruncated_fill_ids[:stop], request.prefix_len
-        request.extend_end = len(tokens)
+    def _prefill(self, request):
+        """SGLang's own admission sizes each step."""
+        adder = self._adder()
+        adder.add_one_req(request, has_chunked_req=False, truncation_align_size=None)
+        while True:
+            assert adder.can_run_list == [request]
+            self._compute(request)
+            checkpoint_kv_cache(request, self.cache)
+            self.prefill_steps += 1
+            if request.extend_end == len(request.origin_input_ids):
+                return
+            request.init_next_round_input()
+            adder = self._adder()
+            adder.add_chunked_req(request)
+
+    def _decode(self, request, reply):
+        """As two extends, so that SGLang tracks a state on its grid, as it does in decoding."""
+        to_grid = -len(request.origin_input_ids) % STATE_GRID_TOKENS
+        for part in filter(None, (reply[:to_grid], reply[to_grid:])):
+            request.output_ids.extend(part)
+            request.init_next_round_input()
+            request.extend_end = len(request.full_untruncated_fill_ids)
+            self._compute(request)
+            request.prefix_len = request.extend_end
+
+    def _adder(self):
+        schedule = get_schedule()
+        step_tokens = schedule.chunked_prefill_size
+        return PrefillAdder(
+            self.allocator.page_size,
+            self.cache,
+            self.allocator,
+            running_batch=ScheduleBatch(reqs=[]),
+            new_token_ratio=1.0,
+            rem_input_tokens=schedule.max_prefill_tokens,
+            rem_chunk_tokens=step_tokens if step_tokens > 0 else None,
+        )
+
+    def _compute(self, request):
+        tokens, start = request.get_fill_ids(), request.prefix_len
         batch = ScheduleBatch.init_new(
             [request],
             self.requests,

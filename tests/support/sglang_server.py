@@ -26,8 +26,8 @@ ENVIRONMENT = {
 CACHE_TOKENS = 4096
 FLAGS = f"""
     --host 127.0.0.1 --device cpu --attention-backend torch_native --disable-overlap-schedule
-    --grammar-backend none --skip-server-warmup --skip-tokenizer-init --sleep-on-idle
-    --page-size 16 --max-total-tokens {CACHE_TOKENS} --max-running-requests 4
+    --grammar-backend none --skip-server-warmup --sleep-on-idle
+    --page-size 16 --max-total-tokens {CACHE_TOKENS} --max-running-requests 4 --enable-cache-report
 """.split()
 FAMILIES = {
     "dense": ({}, []),
@@ -54,6 +54,8 @@ class SglangServer(ServerProcess):
         port, self._folder = free_port(), tempfile.TemporaryDirectory(prefix="sglang")
         command = [BIN / "sglang", "serve", "--model-path", model]
         command += ["--port", port, "--nccl-port", free_port(), *FLAGS, *family_flags, *flags]
+        if not (Path(model) / "tokenizer.json").exists():
+            command.append("--skip-tokenizer-init")
         meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._folder.name}/ranks"}
         super().__init__(command, port, ENVIRONMENT | env | meeting, "/model_info")
 
@@ -72,6 +74,20 @@ class SglangServer(ServerProcess):
         facts = answer["meta_info"]
         logprobs = [{token: p for p, token, _ in top} for top in facts["output_top_logprobs"]]
         return Answer(prompt, answer["output_ids"], logprobs, facts["cached_tokens"], seconds)
+
+    def chat(self, messages, max_tokens=2, **fields):
+        """Through the chat API, so the answer's tokens are words."""
+        body = {"model": "default", "messages": messages, "max_tokens": max_tokens}
+        body |= {"temperature": 0, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+        started = time.perf_counter()
+        response = self.http.post("/v1/chat/completions", json=body | fields)
+        seconds = time.perf_counter() - started
+        assert response.is_success, response.text
+        answer = response.json()
+        steps = answer["choices"][0]["logprobs"]["content"]
+        logprobs = [{top["token"]: top["logprob"] for top in s["top_logprobs"]} for s in steps]
+        reused = (answer["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+        return Answer(messages, [step["token"] for step in steps], logprobs, reused, seconds)
 
     def cold(self, prompt, max_tokens=2):
         """A fresh salt rules out every cache."""

@@ -22,7 +22,10 @@ def flags(
     storage: Storage = None,
     chunk_tokens: ChunkTokens = None,
     resume_points: Annotated[
-        str | None, typer.Option(metavar="KINDS", help="Of boundary, branch and end; all; none.")
+        str | None,
+        typer.Option(
+            metavar="KINDS", help="Of message, boundary, branch, requested and end; all; none."
+        ),
     ] = None,
     geometry: Annotated[
         str | None, typer.Option(metavar="FILE", help="Your own geometry config for the model.")

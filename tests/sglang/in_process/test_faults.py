@@ -20,7 +20,7 @@ def look_up(rank):
     """A request whose lookup has hit, and whose load has not begun."""
     request = rank.enqueue(PROMPT)
     (prefetch,) = rank.cache.linker.prefetches.values()
-    assert prefetch.lookup_future.result().position
+    assert prefetch.lookup_future.result().hit.position
     return request, prefetch
 
 

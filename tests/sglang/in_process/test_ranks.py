@@ -11,7 +11,9 @@ import torch.distributed as dist
 from sglang.srt.layers.dcp.layout import localize_dcp_indices
 from sglang.srt.runtime_context import get_parallel
 
+from tests.support.chat_models import DROPS_REASONING
 from tests.support.pools import PoolProcess
+from tests.support.sglang_chat import rendered, scripted_chat
 from tests.support.sglang_rig import Rank
 from tests.support.vllm_server import tokens
 from vllm_kvplug import ConfigError
@@ -74,6 +76,20 @@ def test_each_rank_gets_its_share_and_each_byte_is_stored_once(
 def test_each_rank_gets_its_own_state_back(pool, flags):
     for reused in (0, 960):
         assert on_ranks([pool] * 2, serve, "small-gdn", 1, *flags) == [reused] * 2
+
+
+def chat(pool, family):
+    """What each request of a chat reuses from the pool, and the prefill steps of all."""
+    flags = "--tp-size", 2, "--page-size", 64
+    with Rank(pool, family, *flags, checkpoint={"template": DROPS_REASONING}) as rank:
+        prompts = map(rendered, scripted_chat().values())
+        return [rank.evict_everything() or rank.serve(p) for p in prompts], rank.prefill_steps
+
+
+@pytest.mark.parametrize("family", ["window", "small-gdn"])
+def test_ranks_cut_the_same_steps_though_only_one_asks_the_pool(pool, family):
+    reused = [0, 640, 832, 1088, 1280, 1088, 0, 1280, 1280]
+    assert on_ranks([pool] * 2, chat, family) == [(reused, len(reused) + 2)] * 2
 
 
 def test_windows_under_dcp_are_refused(pool):

@@ -9,10 +9,12 @@ import torch.distributed as dist
 from sglang.srt.runtime_context import get_model, get_parallel, get_serving
 
 from vllm_kvplug.engines.sglang import compat
+from vllm_kvplug.engines.sglang.chat import learn_marks
 from vllm_kvplug.engines.sglang.identity import Namespace, model_key
 from vllm_kvplug.engines.sharing import host_of, namespace_of, random_key
 from vllm_kvplug.models.choose import choose_geometry
 from vllm_kvplug.prefix.entries import Scope
+from vllm_kvplug.prefix.marks import ChatMarks
 from vllm_kvplug.prefix.shards import Schema, Shard
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.settings import Settings
@@ -34,6 +36,8 @@ class Deployment:
     namespace: Namespace
     leads_host: bool
     """Whether this rank speaks for all that share its pool."""
+    marks: ChatMarks | None
+    """The first rank's, so that all ranks plan alike."""
 
 
 def deploy(
@@ -63,10 +67,13 @@ def deploy(
     key = model_key(model_config, held[0][1].buffers[0].device) if vouches else None
     keys = [its for leads, its in _gather((leads_host, key), ranks) if leads]
     public, secret = _gather((namespace_of(schema, keys), random_key()), ranks)[0]
+    marks = None
     if parallel.attn_tp_rank == 0:
         _log(geometry)
+        marks = learn_marks(model_config)
+    marks = _gather(marks, ranks)[0]
     scope = schema.scope(str(get_serving().served_model_name), local)
-    return Deployment(schema, scope, Namespace(public, secret), leads_host)
+    return Deployment(schema, scope, Namespace(public, secret), leads_host, marks)
 
 
 def _gather(value: Value, ranks: Any) -> list[Value]:

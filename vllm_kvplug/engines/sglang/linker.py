@@ -2,24 +2,26 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
+from sglang.srt.runtime_context import get_parallel
 
 from vllm_kvplug.engines.sglang import compat
 from vllm_kvplug.engines.sglang.caches import POOL_NAMES, read_caches
 from vllm_kvplug.engines.sglang.deployment import deploy
 from vllm_kvplug.engines.sglang.lookups import Lookups, Reach, agree
+from vllm_kvplug.engines.sglang.metrics import Metrics
 from vllm_kvplug.engines.sglang.offers import Offer, path_hashes
 from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
+from vllm_kvplug.engines.sglang.plans import Plans, Points
 from vllm_kvplug.engines.sharing import kv_heads_of_every_layer
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.prefix.entries import PointKind, Scope
-from vllm_kvplug.prefix.points import is_worth_a_point
 from vllm_kvplug.projection.geometry import GroupKind
 from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.client import PoolClient
@@ -67,22 +69,24 @@ class KVPlugLinker(UnifiedCacheLinker):
         self.publishes_inserted_kv = schema.geometry.needs_point
         self._schema, self._geometry = schema, schema.geometry
         self._namespace = deployment.namespace
-        self._point_kinds = settings.resume_points
+        is_first_rank = get_parallel().attn_tp_rank == 0
+        metrics = Metrics(self._cache.metrics_collector if is_first_rank else None)
+        self._plans = Plans(schema.geometry, settings, deployment.marks, metrics)
         self._lookups = Lookups(settings, schema, scope) if leads else None
         self._mover = Mover(settings, schema, scope, held, copier, counts_hits=leads)
         self._running: set[Future[Any]] = set()
         self._offloads: deque[tuple[Future[bool], Offer]] = deque()
-        self._just_offloaded: int | None = None
+        if schema.geometry.needs_point:
+            compat.offer_prefill_cuts(self, self._plans.cut)
 
     def submit_lookup(
         self, rid: str, transfers: Sequence[Any], peer_hint: str | None = None
     ) -> Future[Reach]:
-        local = path_hashes(self._cache.tree_core, compat.LOOKUP_REQUEST.get().last_node)
+        request = compat.LOOKUP_REQUEST.get()
+        local = path_hashes(self._cache.tree_core, request.last_node)
         chain = PageChain(self._namespace.root, local + transfers[0].keys, self._geometry)
-        local_tokens = len(local) * self._geometry.position_step_tokens
-        if self._lookups is None:
-            return _done(Reach(chain, local_tokens, None))
-        return self._track(self._lookups.submit(chain, local_tokens))
+        reach = Reach(request, chain, len(local) * self._geometry.position_step_tokens)
+        return self._track(self._lookups.submit(reach)) if self._lookups else _done(reach)
 
     def lookup(self, rid: str, transfers: Sequence[Any]) -> Reach:
         """Like `submit_lookup`'s, the result is read only by `select_prefetch_path`."""
@@ -92,10 +96,13 @@ class KVPlugLinker(UnifiedCacheLinker):
         self, result: object, num_pages: int, prefetch_size: object, reduce: Callable[..., None]
     ) -> tuple[int, Callable[[Sequence[Any]], Future[bool]] | None]:
         reach = result if isinstance(result, Reach) else None
-        position = agree(reach, self._geometry, reduce)
-        if reach is None or position <= reach.local_tokens:
+        found = agree(reach, self._geometry, reduce)
+        if reach is None:
             return 0, None
-        tokens = range(reach.local_tokens, position)
+        self._plans.record_lookup(reach, found)
+        if found.position <= reach.local_tokens:
+            return 0, None
+        tokens = range(reach.local_tokens, found.position)
         pages = len(tokens) // self._geometry.position_step_tokens
         return pages, partial(self._load, reach.chain, tokens)
 
@@ -103,18 +110,21 @@ class KVPlugLinker(UnifiedCacheLinker):
         """Always accepted, since every rank must queue the same offloads."""
         node, request = compat.OFFLOADED_NODE.get(), compat.INSERTING_REQUEST.get()
         offer = Offer(self._schema, self._cache, node)
-        self._offloads.append((self._store(offer, offer.points(request) if request else ()), offer))
-        self._just_offloaded = node
+        points: Points = {}
+        if request is not None:
+            points = self._plans.take_within(request, offer.end)
+            if offer.is_leaf and not self.publishes_inserted_kv:
+                points |= self._plans.take_at(request, offer.end)
+        self._offloads.append((self._store(offer, points), offer))
         return True
 
     def publish_inserted_kv(self, transfers: Sequence[Any]) -> Future[bool] | None:
-        """SGLang never offloads a node twice, though a branch's state or window comes later."""
-        node, offloaded = compat.PUBLISHED_NODE.get(), self._just_offloaded
-        self._just_offloaded = None
-        if node == offloaded or compat.INSERTING_REQUEST.get() is None:
+        """Follows every insert, even one that only adds a state or window to an offloaded node."""
+        if (request := compat.INSERTING_REQUEST.get()) is None:
             return None
-        offer = Offer(self._schema, self._cache, node)
-        return self._store(offer, [(offer.end, PointKind.BRANCH)])
+        offer = Offer(self._schema, self._cache, compat.PUBLISHED_NODE.get())
+        points = self._plans.take_at(request, offer.end)
+        return self._store(offer, points) if points else None
 
     def num_completed_offloads(self) -> int:
         unfinished = (index for index, (job, _) in enumerate(self._offloads) if not job.done())
@@ -162,16 +172,15 @@ class KVPlugLinker(UnifiedCacheLinker):
             if len(its) != position - max(first, tokens.start):
                 raise GeometryError(f"SGLang gave {len(its)} {group.kind} slots for {tokens}")
         point = None
-        if is_worth_a_point(geometry, position):
+        if geometry.has_point_at(position):
             # The pool pins a point by its key, and knows its kind.
             point = self._schema.point(chain.point_key(position), position, PointKind.BOUNDARY)
         tables = PageTables(geometry, position, slots, self.record_transfer_ready)
         return self._outcome(self._mover.load(Load(chain.keys(position), point, tokens, tables)))
 
-    def _store(self, offer: Offer, points: Iterable[tuple[int, PointKind]]) -> Future[bool]:
+    def _store(self, offer: Offer, points: Points) -> Future[bool]:
         try:
-            wanted = [point for point in points if point[1] in self._point_kinds]
-            job = offer.store(self._namespace.root, wanted, self.record_transfer_ready)
+            job = offer.store(self._namespace.root, points, self.record_transfer_ready)
         except Exception:
             logger.exception("kvplug could not read a radix node, and did not store it")
             return _done(False)

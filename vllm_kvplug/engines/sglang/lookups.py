@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from queue import LifoQueue
 from typing import Any
 
@@ -12,8 +12,8 @@ import torch
 
 from vllm_kvplug.engines.sglang.paging import PageChain
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.prefix.entries import Scope
-from vllm_kvplug.prefix.lookup import look_up, run
+from vllm_kvplug.prefix.entries import PointKind, Scope
+from vllm_kvplug.prefix.lookup import Hit, look_up, run
 from vllm_kvplug.prefix.queries import TIER_SHARE, Query
 from vllm_kvplug.prefix.shards import Schema
 from vllm_kvplug.projection.geometry import Geometry
@@ -21,30 +21,49 @@ from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.client import PoolClient
 
 THREADS = 8
-"""So many lookups can wait for a tier before one that needs none has to queue."""
+"""Threads for lookups. When all are waiting on a tier, a lookup that memory could answer queues."""
+
+_KINDS = (None, *PointKind)
 
 
 @dataclass(frozen=True, slots=True)
 class Reach:
     """One rank's answer to a lookup."""
 
+    request: Any
     chain: PageChain
     local_tokens: int
     """What SGLang's own cache has."""
-    position: int | None
-    """Where the request can continue. None from a rank that leaves the asking to another."""
+    hit: Hit | None = None
+    """None from a rank that leaves the asking to another."""
 
 
-def agree(reach: Reach | None, geometry: Geometry, reduce: Callable[..., None]) -> int:
-    """A position that every host can restore, or 0. A collective; None is a failed lookup."""
-    position = 0 if reach is None else reach.position
-    abstention = torch.iinfo(torch.int64).max
-    votes = torch.tensor([abstention] * 2 if position is None else [position, -position])
+@dataclass(frozen=True, slots=True)
+class Agreement:
+    """What a lookup found on every host. It is the same on every rank."""
+
+    position: int
+    """Where the request can continue; 0 is a miss."""
+    kind: PointKind | None
+    """That of the resume point at `position`, if there is one."""
+    matched_tokens: int
+    """How far the prompt follows stored chunks."""
+
+
+def agree(reach: Reach | None, geometry: Geometry, reduce: Callable[..., None]) -> Agreement:
+    """A collective. `reach` is None if this rank's lookup failed."""
+    hit = Hit() if reach is None else reach.hit
+    if hit is None:
+        votes = torch.full([4], torch.iinfo(torch.int64).max)
+    else:
+        kind = _KINDS.index(hit.point.kind if hit.point else None)
+        votes = torch.tensor([hit.position, -hit.position, kind, hit.matched_tokens])
     reduce(votes, torch.distributed.ReduceOp.MIN)
-    least, most = int(votes[0]), -int(votes[1])
-    if least == most:
-        return least
-    return 0 if geometry.needs_point else least - least % geometry.chunk_tokens
+    least, minus_most, kind, matched_tokens = votes.tolist()
+    if least == -minus_most:
+        return Agreement(least, _KINDS[kind], matched_tokens)
+    position = 0 if geometry.needs_point else least - least % geometry.chunk_tokens
+    return Agreement(position, None, matched_tokens)
 
 
 class Lookups:
@@ -58,18 +77,18 @@ class Lookups:
             self._clients.put(client := PoolClient(settings, scope))
         client.connect()
 
-    def submit(self, chain: PageChain, local_tokens: int) -> Future[Reach]:
-        """The future ends by the deadline. A fault is a miss."""
+    def submit(self, reach: Reach) -> Future[Reach]:
+        """Fills in `reach.hit`. The future ends by the deadline. A fault is a miss."""
         deadline = time.monotonic() + self._timeout_s
-        return self._threads.submit(self._look_up, chain, local_tokens, deadline)
+        return self._threads.submit(self._look_up, reach, deadline)
 
     def close(self) -> None:
         self._threads.shutdown()
         while not self._clients.empty():
             self._clients.get().close()
 
-    def _look_up(self, chain: PageChain, local_tokens: int, deadline: float) -> Reach:
-        client = self._clients.get()
+    def _look_up(self, reach: Reach, deadline: float) -> Reach:
+        chain, client = reach.chain, self._clients.get()
 
         def ask(query: Query) -> Any:
             left_s = max(deadline - time.monotonic(), 0.0)
@@ -80,9 +99,9 @@ class Lookups:
             return answer
 
         try:
-            hit = run(look_up(chain, self._schema, local_tokens, chain.last_position), ask)
-            return Reach(chain, local_tokens, hit.position)
+            hit = run(look_up(chain, self._schema, reach.local_tokens, chain.last_position), ask)
+            return replace(reach, hit=hit)
         except PoolError:
-            return Reach(chain, local_tokens, 0)
+            return replace(reach, hit=Hit())
         finally:
             self._clients.put(client)

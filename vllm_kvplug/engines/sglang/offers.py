@@ -1,6 +1,6 @@
 """What a node of SGLang's radix tree offers to the pool: its whole path, and resume points."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.prefix.points import boundary_position, is_worth_a_point
 from vllm_kvplug.prefix.shards import Schema
 from vllm_kvplug.projection.geometry import GroupKind
 from vllm_kvplug.transfer.jobs import Snapshot, Store
@@ -34,32 +33,11 @@ class Offer:
         self._cache, self._tree, self._node = cache, cache.tree_core, node
         self._path = self._tree.collect_path_info([node])[0]
         self.end: int = self._path[-1].path_end
+        self.is_leaf: bool = not self._path[-1].num_children
         self._locks: list[tuple[int, Any]] = []
 
-    def points(self, request: Any) -> Iterator[tuple[int, PointKind]]:
-        """Where points belong in a node that `request` has just added to the tree."""
-        geometry, node, end = self._geometry, self._path[-1], self.end
-        prompt_tokens = len(request.origin_input_ids)
-        # A state exists only at a node's end. Attention can continue wherever a page does.
-        boundary = 0
-        if all(group.kind is not GroupKind.STATE for group in geometry.groups):
-            boundary = boundary_position(geometry, prompt_tokens - 1, geometry.position_step_tokens)
-        has_boundary = node.path_start < boundary <= end
-        if has_boundary:
-            yield boundary, PointKind.BOUNDARY
-        if end > prompt_tokens and request.finished():
-            yield end, PointKind.END
-        elif end in (request.mamba_branching_seqlen, request.swa_branching_seqlen):
-            if end != boundary:
-                yield end, PointKind.BRANCH
-        elif geometry.needs_point and not has_boundary and not node.num_children:
-            yield end, PointKind.BOUNDARY
-
     def store(
-        self,
-        root: Key,
-        points: Collection[tuple[int, PointKind]],
-        record_ready: Callable[[], Any],
+        self, root: Key, points: Mapping[int, PointKind], record_ready: Callable[[], Any]
     ) -> Store:
         """The job. Chunks start at the root, so that what the pool has lost is stored again."""
         geometry = self._geometry
@@ -68,8 +46,8 @@ class Offer:
         if not chain.last_position == len(full) == self.end:
             raise ValueError(f"the path to token {self.end} lacks hashes or slots")
         snapshots = []
-        for position, kind in points:
-            if is_worth_a_point(geometry, position) and (slots := self._slots(full, position)):
+        for position, kind in points.items():
+            if slots := self._slots(full, position):
                 point = self._schema.point(chain.point_key(position), position, kind)
                 snapshots.append(
                     Snapshot(point, PageTables(geometry, position, slots, record_ready))
@@ -88,8 +66,10 @@ class Offer:
         for group in self._geometry.groups[1:]:
             if group.kind is GroupKind.WINDOW:
                 found = self._window(self._geometry.point_span(group, position))
-            else:
+            elif position == self.end:
                 found = self._tree.get_component_device_value(self._node, ComponentType.MAMBA)
+            else:
+                raise ValueError(f"the state at token {self.end} is not that at {position}")
             if found is None:
                 return None
             slots.append(found)

@@ -1,0 +1,150 @@
+"""Follows each request's resume points from the planner's choice to SGLang's radix tree.
+
+1. `record_lookup` notes how far the prompt follows stored chunks.
+2. When the scheduler first sizes the request's prefill, the planner chooses its points.
+3. `cut` ends a prefill step at a point that SGLang would otherwise run past.
+4. `take_within` and `take_at` hand out the points as their tokens enter the tree.
+
+Every rank runs these calls in the same order on the same values, and so makes the same choices.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from sglang.srt.runtime_context import get_exec, mamba_checkpoint_grid
+
+from vllm_kvplug.engines.sglang.lookups import Agreement, Reach
+from vllm_kvplug.engines.sglang.metrics import Metrics
+from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.lookup import Hit
+from vllm_kvplug.prefix.marks import ChatMarks
+from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
+from vllm_kvplug.prefix.requested import read_requested
+from vllm_kvplug.prefix.sampling import KindSampler
+from vllm_kvplug.projection.geometry import Geometry, GroupKind
+from vllm_kvplug.settings import Settings
+
+CHECKPOINTS_PARAM = "kvplug_checkpoints"
+"""The key in a request's `custom_params`, where SGLang allows no list inside an object."""
+
+Points = dict[int, PointKind]
+
+
+@dataclass(slots=True)
+class _Plan:
+    pending: Points
+    """The prompt's points that have not been handed out, the shallowest first."""
+    ended: bool = False
+
+
+class Plans:
+    def __init__(
+        self, geometry: Geometry, settings: Settings, marks: ChatMarks | None, metrics: Metrics
+    ) -> None:
+        self._geometry, self._metrics = geometry, metrics
+        self._has_state = any(group.kind is GroupKind.STATE for group in geometry.groups)
+        # SGLang tracks one state per prefill step: the last on this grid, from the step's start.
+        self._grid_tokens = geometry.position_step_tokens
+        if self._has_state and get_exec().mamba.enable_mamba_extra_buffer:
+            self._grid_tokens = mamba_checkpoint_grid(geometry.position_step_tokens)
+        limits = EngineLimits(step_tokens=self._grid_tokens, checkpoint_tokens=self._grid_tokens)
+        self._planner = Planner(
+            geometry, limits, marks, settings.resume_points, settings.min_resume_tokens
+        )
+        self._sampler = KindSampler()
+        self._matched_tokens = WeakKeyDictionary[Any, int]()
+        self._plans = WeakKeyDictionary[Any, _Plan]()
+
+    def record_lookup(self, reach: Reach, found: Agreement) -> None:
+        self._matched_tokens[reach.request] = found.matched_tokens
+        if found.kind is not None:
+            self._sampler.record_hit(found.kind, reach.chain.point_key(found.position))
+        if self._geometry.needs_point:
+            reused_tokens = max(found.position, reach.local_tokens)
+            self._metrics.count_shortfall(max(found.matched_tokens - reused_tokens, 0))
+
+    def cut(self, request: Any, step: range) -> int | None:
+        """How many of the tokens `step` to prefill now; None for all."""
+        grid = self._grid_tokens
+        last_state = step.start + len(step) // grid * grid
+        kept = last_state if self._has_state else self._last_page(step.stop)
+        passed = [at for at in self._plan(request).pending if step.start + grid <= at < kept]
+        if not passed:
+            return None
+        # In a step that crosses its own branch, SGLang keeps that in place of the step's end.
+        branch = _branch(request)
+        stop = branch if step.start + grid <= branch < passed[0] else passed[0]
+        return (stop - step.start) // grid * grid
+
+    def take_within(self, request: Any, end: int) -> Points:
+        """The points up to `end`, where a node of the request's path ends, that need no state."""
+        if self._has_state:
+            return {}
+        pending, kept = self._plan(request).pending, self._last_page(request.extend_end or end)
+        # If the step could not be cut, the planned window is gone. Keep the one that is left.
+        was_not_cut = self._geometry.needs_point and pending and max(pending) < kept
+        if was_not_cut and self._planner.allows(kept, PointKind.BOUNDARY):
+            pending[kept] = PointKind.BOUNDARY
+        return _pop_before(pending, end + 1)
+
+    def take_at(self, request: Any, end: int) -> Points:
+        """The point, if any, for `end`, where the request's insert into the tree has ended."""
+        plan, prompt_tokens = self._plan(request), len(request.origin_input_ids)
+        kind = None
+        if not self._has_state:
+            kind = plan.pending.pop(end, None)
+        elif end <= prompt_tokens:
+            kind = self._kind_of_state(plan, request, end)
+        if kind is not None and self._planner.allows(end, kind):
+            return {end: kind}
+        if request.finished() and end >= prompt_tokens and not plan.ended:
+            plan.ended = True
+            if self._planner.allows(end, PointKind.END) and self._admits(PointKind.END):
+                return {end: PointKind.END}
+        return {}
+
+    def _kind_of_state(self, plan: _Plan, request: Any, position: int) -> PointKind | None:
+        """A step's state stands for the points after it that no later step can serve."""
+        due = _pop_before(plan.pending, (request.extend_end or position) + self._grid_tokens)
+        served = [kind for at, kind in due.items() if at >= position]
+        if served:
+            return served[0]
+        # The step could not be cut. Rather than no state in the whole prompt, keep this one.
+        return PointKind.BOUNDARY if due and not plan.pending else None
+
+    def _last_page(self, step_end: int) -> int:
+        """Where a step's last page starts. After the step, SGLang frees all earlier windows."""
+        return (step_end - 1) // self._grid_tokens * self._grid_tokens
+
+    def _plan(self, request: Any) -> _Plan:
+        if request not in self._plans:
+            # SGLang's own tree knows a branch to the page, and the pool only to the chunk.
+            matched_tokens = max(self._matched_tokens.get(request, 0), _branch(request))
+            hit = Hit(request.prefix_len, matched_tokens=matched_tokens)
+            points = self._planner.plan(self._prompt(request), hit)
+            admitted = {at: kind for at, kind in points.items() if self._admits(kind)}
+            self._plans[request] = _Plan(admitted)
+        return self._plans[request]
+
+    def _prompt(self, request: Any) -> Prompt:
+        tokens = request.origin_input_ids
+        named = (request.sampling_params.custom_params or {}).get(CHECKPOINTS_PARAM)
+        requested = read_requested({"kvplug": {"checkpoints": named}}, range(1, len(tokens) + 1))
+        self._metrics.count_ignored_checkpoints(requested.ignored)
+        items = request.multimodal_inputs.mm_items if request.multimodal_inputs else ()
+        spans = sorted(span for item in items for span in item.offsets or ())
+        media = [range(first, last + 1) for first, last in spans]
+        return Prompt(tokens, len(tokens), requested.positions, media)
+
+    def _admits(self, kind: PointKind) -> bool:
+        return not self._geometry.needs_point or self._sampler.admits(kind)
+
+
+def _branch(request: Any) -> int:
+    """Where the prompt leaves a path of SGLang's tree that has no state or window there; or 0."""
+    return request.mamba_branching_seqlen or request.swa_branching_seqlen or 0
+
+
+def _pop_before(points: Points, stop: int) -> Points:
+    return {at: points.pop(at) for at in list(points) if at < stop}
