@@ -18,7 +18,7 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup .venv-sglang/.ready
+bench: setup .venv-sglang/.ready .venv-aiperf/.ready
 	$(BIN)/python -m benchmarks $(ONLY)
 
 soak: setup
@@ -50,7 +50,7 @@ test-core: setup
 test-engine: setup
 	$(BIN)/pytest tests/engine
 
-test-rig: .venv/.ready .venv-vllm35/.ready
+test-rig: .venv/.ready .venv-lmcache/.ready .venv-vllm35/.ready
 	$(BIN)/pytest tests/rig -m rig
 	PYTHONPATH=.venv-vllm35 $(BIN)/pytest tests/rig -m rig
 
@@ -61,7 +61,7 @@ test-storm: .venv/.ready .venv-vllm35/.ready
 test-sglang: setup .venv-sglang/.ready
 	$(BIN)/pytest tests/sglang
 
-test-sglang-rig: .venv-sglang/.ready
+test-sglang-rig: .venv-lmcache/.ready .venv-sglang/.ready
 	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/pytest tests/sglang/in_process
 
 test-rdma: setup
@@ -88,6 +88,10 @@ test-install: .venv/.ready
 
 .venv-vllm35/.ready: .venv/.ready scripts/setup-vllm35.sh
 	scripts/setup-vllm35.sh
+	touch $@
+
+.venv-aiperf/.ready: scripts/setup-aiperf.sh | .venv/.ready
+	scripts/setup-aiperf.sh
 	touch $@
 
 .venv-sglang/.ready: pyproject.toml scripts/setup-sglang.sh tests/sglang/cpu_platform/requirements.txt

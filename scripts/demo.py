@@ -1,4 +1,4 @@
-"""A conversation with a tiny hybrid model outlives its engine: `make demo`."""
+"""A chat with a tiny hybrid model outlives its engine: `make demo`."""
 
 import json
 import re
@@ -11,9 +11,11 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.table import Table
 
+from tests.support.chat_models import GENERATION_PROMPT_TOKENS, add_chat_template
+from tests.support.chat_scripts import message
 from tests.support.pools import PoolProcess
 from tests.support.tiny_models import build_tiny_model
-from tests.support.vllm_server import CONNECTOR, RIGHT_GAP, VllmServer, tokens
+from tests.support.vllm_server import CONNECTOR, RIGHT_GAP, VllmServer
 
 console = Console(highlight=False)
 
@@ -35,13 +37,15 @@ def serve(model, pool):
 
 
 def converse(model, pool):
+    """The template drops reasoning from the history, so the reply does not come back as it was."""
+    messages = [message("system", 2800, "demo"), message("user", 200, "first")]
     with step("Start vLLM, whose connector starts the pool"):
         engine = serve(model, pool)
     with engine:
         for line in re.findall(r"kvplug geometry: (.*)", engine.log):
             console.print(f"     geometry: {line}", markup=False)
-        with step("Send a turn of 3,000 tokens, and get 20"):
-            first = engine.complete(tokens(3000, "first turn"), 20)
+        with step("Ask a question under a system prompt of 2,800 tokens"):
+            first = engine.chat(messages, 20)
             engine.forget()
         with step("Kill vLLM with SIGKILL"):
             engine.kill()
@@ -49,19 +53,20 @@ def converse(model, pool):
     with step("Start vLLM again"):
         engine = serve(model, pool)
     with engine:
-        engine.complete(tokens(8, "warm up"), 1)
-        with step("Send the next turn"):
-            warm = engine.complete(first.transcript + tokens(5, "next turn"), 1)
+        engine.chat([message("user", 8, "warm up")], 1)
+        messages += [{"role": "assistant", "content": first.text}, message("user", 10, "next")]
+        with step("Send the chat's next turn"):
+            warm = engine.chat(messages, 1)
         with step("Send it again, with no cache"):
-            return warm, engine.cold(warm.prompt, 1)
+            return first, warm, engine.cold(warm.prompt, 1)
 
 
 def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with tempfile.TemporaryDirectory() as folder, PoolProcess(start=False) as pool:
         with step("Build a tiny GDN hybrid"):
-            model = build_tiny_model("gdn", folder)
-        warm, cold = converse(model, pool)
+            model = add_chat_template(build_tiny_model("gdn", folder))
+        first, warm, cold = converse(model, pool)
 
     table = Table.grid(padding=(0, 3))
     table.add_row("tokens reused", f"{warm.reused:,} of {len(warm.prompt):,}")
@@ -70,7 +75,7 @@ def main():
     table.add_row("log-probability gap", f"{warm.gap(cold):.3f} (rounding stays under {RIGHT_GAP})")
     console.print()
     console.print(table)
-    if warm.reused != 3019 or warm.gap(cold) >= RIGHT_GAP:
+    if warm.reused != len(first.prompt) - GENERATION_PROMPT_TOKENS or warm.gap(cold) >= RIGHT_GAP:
         sys.exit("The next turn did not resume as it should.")
 
 

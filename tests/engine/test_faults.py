@@ -16,7 +16,7 @@ from vllm_kvplug.shm.protocol import Commit, Pin, Release, Reserve
 
 pytestmark = pytest.mark.engine
 
-FIRST_TURNS = [tokens(length, length) for length in (100, 270, 333, 420, 515, 700)]
+FIRST_TURNS = [tokens(length, length) for length in (130, 270, 333, 420, 515, 700)]
 NEXT_TURNS = [prompt + tokens(30, "more") for prompt in FIRST_TURNS]
 
 

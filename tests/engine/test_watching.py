@@ -69,7 +69,8 @@ def test_metrics_equal_what_requests_reused_and_stored(engine, pool):
     engine.forget()
     resend = engine.complete(first.prompt)
     engine.forget()
-    assert (second.reused, resend.reused) == (1519, 1500 - 1500 % engine.block_tokens)
+    boundary = max(1280, 1500 - 1500 % engine.block_tokens)  # The last chunk or block.
+    assert (second.reused, resend.reused) == (1519, boundary)
 
     counters = pool.stats().counters
     expected = {

@@ -14,9 +14,9 @@ def plug(engine, pool):
 
 def wait_for_hits(engine):
     def hits():
-        first = engine.complete(tokens(40, os.urandom(8)), 1)
+        first = engine.complete(tokens(130, os.urandom(8)), 1)
         engine.forget()
-        return engine.complete(next_turn(first), 1).reused == 40
+        return engine.complete(next_turn(first), 1).reused == 130
 
     wait_until(hits)
     engine.forget()

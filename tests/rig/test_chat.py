@@ -6,7 +6,13 @@ import json
 import pytest
 
 from tests.support import chat_scripts
-from tests.support.chat_models import DROPS_REASONING, KEEPS_REPLIES, chat_tokenizer, words
+from tests.support.chat_models import (
+    DROPS_REASONING,
+    GENERATION_PROMPT_TOKENS,
+    KEEPS_REPLIES,
+    chat_tokenizer,
+    words,
+)
 from tests.support.chat_scripts import Reuse, message
 from tests.support.rig.blueprint import (
     ATTENTION,
@@ -23,7 +29,6 @@ from tests.support.rig.blueprint import (
 
 pytestmark = pytest.mark.rig
 
-GENERATION_PROMPT_TOKENS = 3
 tokenizer = functools.cache(chat_tokenizer)
 
 

@@ -25,6 +25,7 @@ DROPS_REASONING = """\
 {%- endfor %} <|im_end|>
 {%- endfor %}
 {%- if add_generation_prompt %} <|im_start|> assistant <think>{% endif %}"""
+GENERATION_PROMPT_TOKENS = 3
 KEEPS_REPLIES = DROPS_REASONING.replace(" <think>", "")
 
 

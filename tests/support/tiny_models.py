@@ -116,6 +116,9 @@ FAMILIES = {
     ),
     "dense": ("LlamaConfig", {"head_dim": 64}),
 }
+# vLLM wants experts in the draft layer, which it shapes like the model's first.
+_MTP = {"mlp_only_layers": [1, 2], "num_nextn_predict_layers": 1}
+FAMILIES["gdn-mtp"] = "Qwen3NextConfig", FAMILIES["gdn"][1] | _MTP
 
 
 def tiny_config(family):
@@ -132,7 +135,7 @@ def build_tiny_model(family, folder, seed=0):
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
-    config, is_gdn = tiny_config(family), family in ("gdn", "light-gdn")
+    config, is_gdn = tiny_config(family), family in ("gdn", "gdn-mtp", "light-gdn")
     if is_gdn and torch.cpu._is_amx_tile_supported():
         config.head_dim = 80  # vLLM packs other sizes into AMX tiles, which kvplug cannot split.
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -141,11 +144,27 @@ def build_tiny_model(family, folder, seed=0):
             parameter.data.fill_(-5)  # A state that decays slowly, so that a wrong one shows.
         elif is_gdn and name.endswith("q_norm.weight"):
             parameter.data.fill_(2)  # Sharp attention, or the states would drown out wrong rows.
-        elif family == "gdn" and name.endswith("self_attn.o_proj.weight"):
+        elif family.startswith("gdn") and name.endswith("self_attn.o_proj.weight"):
             parameter.data.mul_(3)
     model.to(torch.bfloat16).save_pretrained(folder)
+    if family == "gdn-mtp":
+        _add_mtp_layer(Path(folder) / "model.safetensors")
     wait_out_the_second()
     return Path(folder)
+
+
+def _add_mtp_layer(file):
+    """A copy of the model's last layer."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    weights, last = load_file(file), f"model.layers.{SHAPE['num_hidden_layers'] - 1}."
+    draft = {n.replace(last, "layers.0."): w for n, w in weights.items() if n.startswith(last)}
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        draft[f"{norm}.weight"] = weights["model.norm.weight"]
+    draft["fc.weight"] = torch.eye(SHAPE["hidden_size"], dtype=torch.bfloat16).repeat(1, 2)
+    weights |= {f"mtp.{name}": weight.clone() for name, weight in draft.items()}
+    save_file(weights, file, {"format": "pt"})
 
 
 def wait_out_the_second():
