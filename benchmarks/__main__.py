@@ -14,7 +14,9 @@ from tempfile import NamedTemporaryFile
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
 TITLES = {
-    "serving": "Time to first token, and throughput",
+    "chat": "Multi-turn chat",
+    "no_hits": "Throughput with no hits",
+    "serving": "TTFT of a repeated prompt",
     "hit_rate": "Hit rate",
     "copy_vs_memcpy": "Copies beside memcpy",
     "copy_vs_lmcache": "Copies beside LMCache's",
@@ -27,9 +29,9 @@ TITLES = {
 INTRODUCTION = """\
 # Performance
 
-`make bench` measures all of this and writes this page; `make bench ONLY="serving pool"` renews
-some sections. Contenders take turns within one run. A figure is the median, then the lowest and
-highest round. Nothing here ran on a GPU or a real NIC.
+`make bench` measures all of this and writes this page; `make bench ONLY="chat pool"` renews
+some sections. Contenders take turns within one run. Unless its section says otherwise, a figure
+is the median, then the lowest and highest round. Nothing here ran on a GPU or a real NIC.
 """
 
 

@@ -1,43 +1,49 @@
 """Real vLLM servers of one model, side by side: alone, with kvplug, and with LMCache."""
 
 import json
-import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
+from tests.support.forked_vllm import ForkedVllm
 from tests.support.pools import PoolProcess, free_port
 from tests.support.servers import ServerProcess
-from tests.support.vllm_server import VllmServer, connector_flags
+from tests.support.vllm_server import VllmServer, connector_flags, started_together
 
 OWN, KVPLUG, LMCACHE = "vLLM's own cache", "kvplug", "LMCache"
 LMCACHE_COMMAND = Path(__file__).parents[1] / ".venv-lmcache/bin/lmcache"
 QUIET = {"LMCACHE_TRACK_USAGE": "false", "LMCACHE_LOG_LEVEL": "WARNING", "DO_NOT_TRACK": "1"}
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # As in a forked engine.
 CACHE_GIB = 2
-SETTLE_S = 0.3
+ENGINES_METHOD = """\
+Each engine runs in bf16 on one thread. Servers without kvplug get kvplug's block size as
+`--block-size`: otherwise vLLM 0.32's CPU platform ends a hybrid's prefill steps inside blocks."""
+LMCACHE_METHOD = """\
+LMCache is `LMCacheMPConnector` with `lmcache server`, chunks of one block (its smallest), shared
+memory, `save_decode_cache` and `eager_prefetch`."""
 
 
 @contextmanager
-def contenders(model, *flags):
-    """The servers, by name."""
+def contenders(model, *flags, rivals):
+    """Running servers by name: kvplug's, and one per entry of `rivals`, a name and its own flags.
+
+    The rival named `LMCACHE` gets LMCache's connector, and the others get no connector. Every server
+    gets `flags`.
+    """
+    options = {"max_tokens": 4096, "env": QUIET | ONE_THREAD}
     with ExitStack() as stack:
-
-        def start(*own_flags):
-            server = VllmServer(model, *flags, *own_flags, max_tokens=4096, env=QUIET)
-            return stack.enter_context(server)
-
         pool = stack.enter_context(PoolProcess(size=f"{CACHE_GIB}GiB"))
-        ours = start(*connector_flags(pool))
-        port = stack.enter_context(_lmcache_server(ours.block_tokens))
-        block = "--block-size", ours.block_tokens
-        yield {OWN: start(*block), KVPLUG: ours, LMCACHE: start(*block, *_lmcache_flags(port))}
-
-
-def first_token(servers, name, prompt):
-    """One token, timed. A connector's engine forgets first, so that the hit is the connector's."""
-    time.sleep(SETTLE_S)  # LMCache does not say when its stores have ended.
-    if name != OWN:
-        servers[name].forget()
-    return servers[name].complete(prompt, 1, logprobs=None)
+        ours = stack.enter_context(ForkedVllm(model, *flags, *connector_flags(pool), **options))
+        starts = []
+        for name, own_flags in rivals.items():
+            kind, own_flags = ForkedVllm, ["--block-size", ours.block_tokens, *own_flags]
+            if name == LMCACHE:
+                kind = VllmServer  # A forked engine fails to start once LMCache is imported.
+                port = stack.enter_context(_lmcache_server(ours.block_tokens))
+                own_flags += _lmcache_flags(port)
+            starts.append(partial(kind, model, *flags, *own_flags, **options))
+        theirs = stack.enter_context(started_together(*starts))
+        yield {KVPLUG: ours} | dict(zip(rivals, theirs, strict=True))
 
 
 @contextmanager
