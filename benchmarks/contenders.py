@@ -27,8 +27,8 @@ memory, `save_decode_cache` and `eager_prefetch`."""
 def contenders(model, *flags, rivals):
     """Running servers by name: kvplug's, and one per entry of `rivals`, a name and its own flags.
 
-    The rival named `LMCACHE` gets LMCache's connector, and the others get no connector. Every server
-    gets `flags`.
+    The rival named `LMCACHE` gets LMCache's connector, and the others get no connector. Every
+    server gets `flags`.
     """
     options = {"max_tokens": 4096, "env": QUIET | ONE_THREAD}
     with ExitStack() as stack:
