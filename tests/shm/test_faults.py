@@ -71,9 +71,9 @@ def test_killed_clients_leave_nothing_readable_held_or_growing(pool):
             assert client.call(PROMPT.pin()) == Missing()
             assert pool.stats().reserved_slots == pool.stats().pinned_slots == 7
             holder.kill()
-            wait_until(lambda: pool.stats().clients == 1)
+            wait_until(lambda: pool.stats().reserved_slots == 0)
         stats = client.call(Stats()).stats
-        assert (stats.reserved_slots, stats.pinned_slots, stats.entries) == (0, 0, 5)
+        assert (stats.clients, stats.pinned_slots, stats.entries) == (1, 0, 5)
         assert not PROMPT.load(client)
         readings.add((stats.used_bytes, len(os.listdir(f"/proc/{pool.pid}/fd"))))
     assert len(readings) == 1

@@ -49,7 +49,7 @@ class Switchboard:
             pool.connect(str(self.pool.socket) if self.pool else "")
             while True:
                 source = select.select([engine, pool], [], [])[0][0]
-                data, fds, _, _ = socket.recv_fds(source, 1 << 16, 1)
+                data, fds, _, _ = socket.recv_fds(source, 1 << 16, 2)
                 if not data:
                     return
                 if source is engine and not self._passes_trips(data):

@@ -11,15 +11,26 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from vllm_kvplug.errors import ConfigError, PoolError
 from vllm_kvplug.prefix.queries import Message
+from vllm_kvplug.shm.lifeline import Lifeline
 from vllm_kvplug.shm.limits import MAX_MESSAGE_BYTES
 from vllm_kvplug.shm.memory import PoolMemory, share_memory
-from vllm_kvplug.shm.protocol import Granted, Hello, Refused, Release, Reply, Welcome
+from vllm_kvplug.shm.protocol import (
+    NO_TICKET,
+    Commit,
+    Granted,
+    Hello,
+    Refused,
+    Release,
+    Reply,
+    Welcome,
+)
 from vllm_kvplug.shm.wire import Wire, peer_of
 
 _decode = msgspec.msgpack.Decoder(Reply).decode
@@ -64,35 +75,48 @@ class Channel:
         self.error: PoolError | None = None
         self.welcome: Welcome | None = None
         self.memory: PoolMemory | None = None
+        self._lifeline = _lifeline_for(hello)
+        self._tickets: set[int] = set()
         self._fds: list[int] = []
         self._request_ids = itertools.count(1)
         self._pending: dict[int, Pending] = {}
         self._poll = select.poll()
         self._pid = os.getpid()
         _channels.add(self)
-        self.greeting = self.send(hello, due_at)
+        self.greeting = self.send(hello, due_at, self._lifeline.fds)
 
     def __del__(self) -> None:
         if hasattr(self, "greeting"):
             self.close("the client is gone")
 
     @property
-    def stalled(self) -> bool:
-        """Whether the oldest request with a deadline is overdue, or unsent ones are piling up."""
+    def overdue_s(self) -> float:
+        """How late the oldest request with a deadline is. Negative if it is not late."""
         deadlines = (p.due_at for p in self._pending.values() if p.due_at < math.inf)
-        overdue = next(deadlines, math.inf) <= time.monotonic()
-        return overdue or len(self._wire.unsent) > MAX_MESSAGE_BYTES
+        return time.monotonic() - next(deadlines, math.inf)
 
-    def send(self, request: Message, due_at: float = math.inf) -> Pending:
+    @property
+    def stalled(self) -> bool:
+        """Whether a request is overdue, or unsent ones are piling up."""
+        return self.overdue_s >= 0 or len(self._wire.unsent) > MAX_MESSAGE_BYTES
+
+    @property
+    def may_be_copying(self) -> bool:
+        """Whether the client has both the pool's memory and a ticket for slots in it."""
+        return self.memory is not None and bool(self._tickets)
+
+    def send(self, request: Message, due_at: float = math.inf, fds: Sequence[int] = ()) -> Pending:
         if self.error is not None:
             return Pending(None, due_at, self.error)
+        if isinstance(request, Commit | Release):
+            self._tickets.discard(request.ticket)
         request_id, queued_bytes = next(self._request_ids), len(self._wire.unsent)
         if (body_bytes := self._wire.put(request_id, request)) > MAX_MESSAGE_BYTES:
             del self._wire.unsent[queued_bytes:]
             reason = f"{body_bytes:,} bytes in a message: the limit is {MAX_MESSAGE_BYTES:,}"
             return Pending(None, due_at, PoolError(reason))
         pending = self._pending[request_id] = Pending(self, due_at)
-        self._flush()
+        self._flush(fds)
         return pending
 
     def wait(self, pending: Pending, timeout_s: float) -> None:
@@ -127,9 +151,9 @@ class Channel:
         """End the connection, and with it every ticket."""
         self._fail(PoolError(reason))
 
-    def _flush(self) -> None:
+    def _flush(self, fds: Sequence[int] = ()) -> None:
         with contextlib.suppress(OSError):  # Reading tells why, perhaps in the pool's own words.
-            self._wire.flush()
+            self._wire.flush(fds)
 
     def _deliver(self, request_id: int, reply: Reply) -> None:
         if isinstance(reply, Refused) and (request_id == 0 or self.welcome is None):
@@ -142,6 +166,8 @@ class Channel:
         pending = self._pending.pop(request_id, None)
         if pending is None:
             raise PoolError("the pool answered a request that was never sent")
+        if isinstance(reply, Granted) and reply.ticket != NO_TICKET:
+            self._tickets.add(reply.ticket)
         if isinstance(reply, Refused):
             pending.error = PoolError(f"the pool refused a request: {reply.reason}")
         elif not pending.cancelled:
@@ -159,8 +185,10 @@ class Channel:
         while self._fds:
             os.close(self._fds.pop())
         if self._pid == os.getpid():
+            self._lifeline.signal_done()
             with contextlib.suppress(OSError):
                 self._wire.socket.shutdown(socket.SHUT_RDWR)
+        self._lifeline.close()
         self._wire.socket.close()
 
 
@@ -179,6 +207,13 @@ def _connect(path: Path) -> socket.socket:
         kind = PoolError if isinstance(error, BlockingIOError) else NoPool
         raise kind(f"no pool answers on {str(path)!r}") from None
     return connected
+
+
+def _lifeline_for(hello: Hello) -> Lifeline:
+    try:
+        return Lifeline.of_this_process() if hello.wants_memory else Lifeline([])
+    except OSError as error:
+        raise PoolError(f"cannot connect to the pool: {error}") from None
 
 
 def _unmap_at_hang_up(channel: Channel, copy: socket.socket) -> None:

@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 _RETRY_S = 0.25
 _MAX_RELAUNCH_S = 60.0
 _GREETING_S = 10.0
+_STALL_S = 1.0
+"""A reply that is this long overdue counts as lost, and its connection is replaced."""
 _warned: set[str] = set()
 
 
@@ -31,7 +33,8 @@ class PoolClient:
     """Used from one thread.
 
     Tickets end with their connection. So a load is good only once its `Release` is answered,
-    and nothing may still be writing to reserved slots when `call` or `close` is called.
+    and nothing may still be writing to reserved slots when `send`, `call` or `close` is called.
+    A connection that has lost a reply is replaced, unless that would end a ticket for a copy.
     """
 
     def __init__(self, settings: Settings, scope: Scope | None, *, map_memory: bool = False):
@@ -42,6 +45,7 @@ class PoolClient:
         self._closed = False
         self._retry_at = self._relaunch_at = 0.0
         self._relaunch_s = 1.0
+        self._stall_s = _STALL_S
 
     @property
     def memory(self) -> PoolMemory:
@@ -98,11 +102,7 @@ class PoolClient:
         if (reply := pending.result(timeout_s)) is not None:
             return reply
         reason = f"the pool did not answer within {timeout_s:.2g} s"
-        if self._channel:
-            self._channel.close(reason)
-        # The next connection is stalled from the start, so all fails fast until its welcome.
-        with contextlib.suppress(KVPlugError):
-            self._open(patience_s=0.0)
+        self._replace_channel(reason)
         raise PoolError(str(self._note_fault(PoolError(reason))))
 
     def close(self) -> None:
@@ -114,6 +114,13 @@ class PoolClient:
         self._channel = Channel(self._settings.socket, self._hello, time.monotonic() + patience_s)
         return self._channel
 
+    def _replace_channel(self, reason: str) -> None:
+        """The new connection is stalled from the start, so all fails fast until its welcome."""
+        if self._channel:
+            self._channel.close(reason)
+        with contextlib.suppress(KVPlugError):
+            self._open(patience_s=0.0)
+
     def _usable_channel(self, ends_ticket: bool) -> Channel:
         if self._closed:
             raise PoolError("the client is closed")
@@ -124,8 +131,12 @@ class PoolClient:
                 self._note_fault(channel.error)
             channel = self._reconnect()
         if channel.stalled and not (ends_ticket and channel.welcome):
+            if channel.overdue_s >= self._stall_s and not channel.may_be_copying:
+                self._stall_s *= 2  # Or the connections would fill a frozen pool's backlog.
+                self._replace_channel("the pool does not answer")
             raise PoolError("the pool does not answer")
         if channel.welcome and not channel.stalled:
+            self._stall_s = _STALL_S
             self._note_recovery()
         return channel
 

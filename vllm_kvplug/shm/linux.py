@@ -20,6 +20,11 @@ def sealed_memfd(name: str, size_bytes: int) -> int:
     return fd
 
 
+def eventfd() -> int:
+    """A descriptor that is readable once a number has been written to it."""
+    return _checked(_libc.eventfd(0, os.O_CLOEXEC))
+
+
 def pidfd_open(pid: int) -> int:
     """A descriptor that is readable once the process has ended."""
     return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))

@@ -2,6 +2,7 @@
 
 A connection serves one `Scope`, and `parts` are indices into that scope's parts. A *ticket*
 names the slots of one reservation or pin; it belongs to its connection and ends with it.
+But a reservation outlasts a lost connection for as long as its client may write: see `lifeline`.
 """
 
 from msgspec import Struct
@@ -106,6 +107,7 @@ class Hello(Message, frozen=True):
 
     scope: Scope | None
     wants_memory: bool = False
+    """If so, the descriptors of a `Lifeline` come with this message."""
 
 
 class Welcome(Message, frozen=True):

@@ -1,14 +1,15 @@
 """The socket in front of a pool. All of it, and the index, runs on one asyncio thread."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import Any, Protocol
 
 import msgspec
 
@@ -16,6 +17,7 @@ from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.queries import Fetch, Find, Match, Message, Query
 from vllm_kvplug.shm import limits
 from vllm_kvplug.shm.checks import check_request
+from vllm_kvplug.shm.lifeline import Lifeline
 from vllm_kvplug.shm.memory import PoolMemory
 from vllm_kvplug.shm.pool import Pool, Session
 from vllm_kvplug.shm.protocol import Done, Hello, Refused, Report, Request, Stats, Stop, Welcome
@@ -29,11 +31,8 @@ _decode = msgspec.msgpack.Decoder(Request).decode
 class Tiers(Protocol):
     """What stands between the server and a session when the pool has storage."""
 
-    def answer(self, session: Session, query: Query, reply: Callable[[Message], None]) -> None:
-        """Call `reply` once on the server's thread, now or later. The query is well-formed.
-
-        By then the session may be closed, and the reply is dropped.
-        """
+    async def ask(self, session: Session, query: Query) -> Message:
+        """Answer a well-formed query within its `wait_s`. The session may close meanwhile."""
 
     def stats(self) -> dict[str, dict[str, int | float]]:
         """Each tier's figures, by its name."""
@@ -57,6 +56,7 @@ class Server:
         self.welcome = Welcome(memory.size_bytes, storage_digest)
         self.stopping = asyncio.Event()
         self.connections: set[Connection] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._latencies: defaultdict[str, Latency] = defaultdict(Latency)
         self._listener = listener
         self._loop = asyncio.get_running_loop()
@@ -82,6 +82,12 @@ class Server:
         if not self._advised and (advice := self.pool.store.counters.advice()):
             self._advised = True
             logger.warning("%s", advice)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work` to its end, even if the connection that began it is gone."""
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def clients_changed(self) -> None:
         if self._idle_timer:
@@ -123,7 +129,8 @@ class Connection:
         self._wire = wire
         self._fd = wire.socket.fileno()
         self._loop = asyncio.get_running_loop()
-        self._greeted = self._garbled = self._blocked = False
+        self._lifeline = Lifeline([])
+        self._greeted = self._has_memory = self._garbled = self._blocked = False
         self._waiting_requests = 0
         server.connections.add(self)
         self._loop.add_reader(self._fd, self._read)
@@ -141,13 +148,24 @@ class Connection:
 
     def _close(self) -> None:
         self.hang_up()
-        if self.session and not self.session.closed:
-            self.session.close()
+        if self.session:
             self._server.clients_changed()
+            self.session.release_pins()
+            if self.session.tickets and self._has_memory:
+                self._server.spawn(self._close_when_writes_end(self.session))
+                return
+            self.session.close()
+        self._lifeline.close()
+
+    async def _close_when_writes_end(self, session: Session) -> None:
+        await self._lifeline.writes_ended()
+        self._lifeline.close()
+        session.close()
 
     def _read(self) -> None:
+        fds = self._lifeline.fds
         try:
-            self._wire.receive()
+            self._wire.receive(None if self._greeted or fds else fds)
         except OSError:
             self._close()
         else:
@@ -177,8 +195,14 @@ class Connection:
             self._refuse(request_id, f"malformed request: {str(error)[:200]!a}")
             return
         reply = functools.partial(self._reply, request_id, type(request).__name__, started_at)
-        try:
+        with self._refusing_on_failure(request_id, request):
             self._handle(request_id, request, reply)
+
+    @contextlib.contextmanager
+    def _refusing_on_failure(self, request_id: int, request: Request) -> Iterator[None]:
+        """Every request is handled inside this, so that none goes without a reply."""
+        try:
+            yield
         except PoolError as error:
             self._refuse(request_id, str(error))
         except Exception:
@@ -193,10 +217,8 @@ class Connection:
             if request.scope is not None:
                 self.session = server.pool.connect(request.scope)
                 server.clients_changed()
-            self._greeted = True
-            self._send(
-                request_id, server.welcome, server.memory.fd if request.wants_memory else None
-            )
+            self._greeted, self._has_memory = True, request.wants_memory
+            self._send(request_id, server.welcome, [server.memory.fd] if self._has_memory else [])
         elif isinstance(request, Stats):
             self._send(request_id, Report(server.stats()))
         elif isinstance(request, Stop):
@@ -204,20 +226,28 @@ class Connection:
             server.stopping.set()
         elif self.session is None:
             raise PoolError("this connection has no scope")
-        elif server.tiers and isinstance(request, Match | Find | Fetch):
+        elif server.tiers and isinstance(request, Match | Find | Fetch) and request.wait_s > 0:
             if self._waiting_requests >= limits.MAX_WAITING_REQUESTS:
                 raise PoolError(
                     f"{self._waiting_requests:,} lookups are waiting: that is the limit"
                 )
             check_request(self.session.scope, request)
-            server.tiers.answer(self.session, request, functools.partial(self._answer, reply))
             self._waiting_requests += 1
+            server.spawn(self._ask_tiers(server.tiers, self.session, request_id, request, reply))
         else:
             reply(self.session.handle(request))
 
-    def _answer(self, reply: Callable[[Message], None], answer: Message) -> None:
+    async def _ask_tiers(
+        self,
+        tiers: Tiers,
+        session: Session,
+        request_id: int,
+        query: Query,
+        reply: Callable[[Message], None],
+    ) -> None:
+        with self._refusing_on_failure(request_id, query):
+            reply(await tiers.ask(session, query))
         self._waiting_requests -= 1
-        reply(answer)
 
     def _reply(self, request_id: int, kind: str, started_at: float, reply: Message) -> None:
         self._server.answered(kind.lower(), time.perf_counter() - started_at)
@@ -227,17 +257,17 @@ class Connection:
         self._server.pool.store.counters.refused_requests += 1
         self._send(request_id, Refused(reason))
 
-    def _send(self, request_id: int, reply: Message, fd: int | None = None) -> None:
+    def _send(self, request_id: int, reply: Message, fds: Sequence[int] = ()) -> None:
         if self in self._server.connections:
             self._wire.put(request_id, reply)
-            self._flush(fd)
+            self._flush(fds)
             if self._wire.unsent and not self._blocked:
                 self._blocked = True
                 self._loop.add_writer(self._fd, self._drain)
 
-    def _flush(self, fd: int | None = None) -> None:
+    def _flush(self, fds: Sequence[int] = ()) -> None:
         try:
-            self._wire.flush(fd)
+            self._wire.flush(fds)
         except OSError:  # The client is gone. Its last requests, then its end, are still to read.
             self._wire.unsent.clear()
 

@@ -53,6 +53,15 @@ class Session:
             self._store.counters.refused_requests += 1
             return Refused(str(error))
 
+    def release_pins(self) -> None:
+        """End every ticket but the reservations.
+
+        That is safe under a reader, who trusts its bytes only once its `Release` is answered.
+        """
+        for ticket_id, ticket in list(self.tickets.items()):
+            if not isinstance(ticket, Reservation):
+                self.tickets.pop(ticket_id).release()
+
     def close(self) -> None:
         """End every ticket. Nothing may touch their slots afterwards."""
         if self.closed:

@@ -6,6 +6,8 @@ The header is the same in every protocol version, so that any two can tell that 
 import os
 import socket
 import struct
+from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -16,6 +18,7 @@ from vllm_kvplug.shm.protocol import PROTOCOL_VERSION
 
 HEADER = struct.Struct("<IIQ")
 _READ_BYTES = 1 << 16
+_MAX_FDS = 2
 
 
 class VersionError(PoolError):
@@ -55,11 +58,11 @@ class Wire:
         self.unsent += body
         return len(body)
 
-    def flush(self, fd: int | None = None) -> None:
-        """Send what the socket will take now."""
+    def flush(self, fds: Sequence[int] = ()) -> None:
+        """Send what the socket will take now, with `fds` attached to its first byte."""
         try:
-            if fd is not None:
-                rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd))]
+            if fds:
+                rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))]
                 del self.unsent[: self.socket.sendmsg([self.unsent], rights, socket.MSG_NOSIGNAL)]
             while self.unsent:
                 del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
@@ -72,7 +75,7 @@ class Wire:
             if fds is None:
                 data = self.socket.recv(_READ_BYTES)
             else:
-                data, received, _, _ = socket.recv_fds(self.socket, _READ_BYTES, 1)
+                data, received, _, _ = socket.recv_fds(self.socket, _READ_BYTES, _MAX_FDS)
                 for fd in received:
                     os.set_inheritable(fd, False)
                     fds.append(fd)

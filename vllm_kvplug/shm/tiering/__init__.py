@@ -4,7 +4,7 @@ All of it runs on the pool's thread, but for the calls into a tier.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
@@ -60,15 +60,6 @@ class Tiering:
             for link in self._links
             if link.tier.writable
         }
-
-    def answer(self, session: Session, query: Query, reply: Callable[[Message], None]) -> None:
-        async def answer() -> None:
-            reply(await self.ask(session, query))
-
-        if query.wait_s > 0:
-            spawn(answer())
-        else:
-            reply(session.handle(query))
 
     async def ask(self, session: Session, query: Query) -> Message:
         """What the pool and its tiers know, within the query's `wait_s`."""
