@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.support.copies import one_row_pages
+from tests.support.copies import one_row_pages, random_bytes
 from tests.support.host_driver import HostDriver
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.projection.regions import Region, Span
@@ -88,4 +88,40 @@ def test_neighbouring_pages_become_one_run_but_neighbouring_extents_do_not(copie
     region = Region(tuple(Span(7 + row, 0, row, 1) for row in range(256)), 256)
     copy = Copy(pages, region, (Extent(0, 1_005), Extent(1_005, 1_555)))
     copier.store(create_memory(65_536), [copy])
-    assert sorted(driver.lengths) == [1_005, 1_555]
+    assert driver.batches == [[1_005, 1_555]]
+
+
+def test_a_long_job_goes_in_bounded_calls_with_few_in_flight(copier, driver):
+    rows = 60_000  # A driver is known to crash at 51,828 copies in one call.
+    buffer = torch.from_numpy(random_bytes(16 * rows))
+    pages = Pages(PageLayout("padded", (Plane(0, 0, 16, 8),), 1, rows), (buffer,))
+    spans = tuple(Span(row, 0, row, 1) for row in range(rows))
+    memory, copy = create_memory(1 << 20), Copy(pages, Region(spans, rows), (Extent(0, 8 * rows),))
+    payload = buffer.view(rows, 16)[:, :8]
+    expected = payload.clone()
+
+    copier.store(memory, [copy])
+    assert memory.view[: 8 * rows] == expected.numpy().tobytes()
+    copier.load(memory, [], [Blank(pages, spans)])
+    assert not payload.any()
+    copier.load(memory, [copy])
+    assert payload.equal(expected)
+    assert max(map(len, driver.batches)) <= 4096
+    assert driver.most_in_flight == 2
+
+
+def test_a_call_is_bounded_in_bytes_but_takes_at_least_one_copy(copier, driver, monkeypatch):
+    monkeypatch.setattr("vllm_kvplug.transfer.cuda._MAX_BATCH_BYTES", 30)
+    extents = Extent(0, 10), Extent(10, 20), Extent(30, 50), Extent(80, 5), Extent(85, 15)
+    memory, copy = create_memory(65_536), Copy(*one_row_pages(100), extents)
+    copier.store(memory, [copy])
+    assert driver.batches == [[10, 20], [50], [5, 15]]
+    assert memory.view[:100] == row_of(copy)
+
+
+def test_no_copy_is_queued_behind_a_step_that_may_take_any_time(copier, driver):
+    """A killed worker's slots are held back only briefly once its process is gone."""
+    queued_during_step = []
+    step = SimpleNamespace(cuda_event=lambda: queued_during_step.append(len(driver.batches)))
+    copier.store(create_memory(65_536), [copy_at(0)], after=step)
+    assert queued_during_step == [0]

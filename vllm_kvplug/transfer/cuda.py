@@ -1,30 +1,38 @@
 """The copier for pages on an NVIDIA GPU: batched DMA, straight between pages and the pool."""
 
+import itertools
 import logging
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import torch
 
 from vllm_kvplug.shm.memory import SEGMENT_BYTES, PoolMemory, create_memory
 from vllm_kvplug.transfer.copier import Blank, Copier, Copy
-from vllm_kvplug.transfer.cuda_driver import CudaDriver, Stream
+from vllm_kvplug.transfer.cuda_driver import CudaDriver
 from vllm_kvplug.transfer.plan import Table, plan_blanks, plan_copies
 from vllm_kvplug.transfer.runs import blank_runs, slot_runs
 
 logger = logging.getLogger(__name__)
 
 _ZEROS_BYTES = 4 << 20
+_MAX_BATCH_COPIES = 4096
+"""Per driver call. Driver 580 is reported to crash at 51,828, and to hang under many calls."""
+_MAX_BATCH_BYTES = 256 << 20
+"""Per driver call. What a killed worker has in flight must land within `lifeline.GRACE_S`."""
+_BATCHES_IN_FLIGHT = 2
+"""Per stream: the device runs one while the next is submitted."""
 
 
 class CudaCopier(Copier):
     """Each direction has a stream of its own. It runs no kernel and allocates no device memory."""
 
     def __init__(self, device: torch.device, driver: CudaDriver) -> None:
-        self._device, self._driver = device, driver
-        self._stores, self._loads = driver.stream(), driver.stream()
+        self._device = device
+        self._stores, self._loads = _CopyStream(driver), _CopyStream(driver)
         self._pins = _Pins(driver)
         self._zeros = create_memory(_ZEROS_BYTES)
         self._pins.ensure(self._zeros, [0])
@@ -35,9 +43,9 @@ class CudaCopier(Copier):
     def store(self, memory: PoolMemory, copies: Sequence[Copy], after: object = None) -> None:
         plans = plan_copies(memory, copies, self._device)
         self._pins.ensure(memory, _offsets(copies))
-        with self._turn(self._stores, after):
+        with self._stores.job(after):
             for paged, host, lengths in map(slot_runs, plans):
-                self._copy(self._stores, host, paged, lengths)
+                self._stores.copy(host, paged, lengths)
 
     def load(
         self,
@@ -49,24 +57,54 @@ class CudaCopier(Copier):
         plans = plan_copies(memory, copies, self._device)
         blank_plans = plan_blanks(blanks, self._device)
         self._pins.ensure(memory, _offsets(copies))
-        with self._turn(self._loads, after):
+        with self._loads.job(after):
             for plan in plans:
-                self._copy(self._loads, *slot_runs(plan))
+                self._loads.copy(*slot_runs(plan))
             for plan in blank_plans:
-                self._copy(self._loads, *blank_runs(plan, self._zeros))
+                self._loads.copy(*blank_runs(plan, self._zeros))
 
-    def _copy(self, stream: Stream, targets: Table, sources: Table, lengths_bytes: Table) -> None:
-        if len(lengths_bytes):
-            self._driver.copy(stream, targets, sources, lengths_bytes)
+
+class _CopyStream:
+    """A stream that never has more than `_BATCHES_IN_FLIGHT` bounded batches queued."""
+
+    def __init__(self, driver: CudaDriver) -> None:
+        self._driver = driver
+        self._stream = driver.stream()
+        self._batch_ends = itertools.cycle([driver.event() for _ in range(_BATCHES_IN_FLIGHT)])
+        self._drained = driver.event()
 
     @contextmanager
-    def _turn(self, stream: Stream, after: object) -> Iterator[None]:
+    def job(self, after: object) -> Iterator[None]:
+        """Start once the engine's marked work is done, and end once every copy has landed."""
         if after is not None:
-            self._driver.follow(stream, after.cuda_event)  # type: ignore[attr-defined]
+            self._driver.follow(self._stream, after.cuda_event)  # type: ignore[attr-defined]
+            # Copies queued behind a stuck step could land at any time after this process dies.
+            self._drain()
         try:
             yield
         finally:  # Also after a failure: the caller is about to give up its slots and pages.
-            self._driver.drain(stream)
+            self._drain()
+
+    def copy(self, targets: Table, sources: Table, lengths_bytes: Table) -> None:
+        for batch in _batches(lengths_bytes):
+            end = next(self._batch_ends)
+            self._driver.wait(end)  # For the earlier batch that this event stood for.
+            self._driver.copy(self._stream, targets[batch], sources[batch], lengths_bytes[batch])
+            self._driver.record(end, self._stream)
+
+    def _drain(self) -> None:
+        self._driver.record(self._drained, self._stream)
+        self._driver.wait(self._drained)
+
+
+def _batches(lengths_bytes: Table) -> Iterator[slice]:
+    """Cut copies into driver calls. One that is over the limit in bytes gets a call to itself."""
+    start = 0
+    while start < len(lengths_bytes):
+        totals = np.cumsum(lengths_bytes[start : start + _MAX_BATCH_COPIES])
+        stop = start + max(int(np.searchsorted(totals, _MAX_BATCH_BYTES, "right")), 1)
+        yield slice(start, stop)
+        start = stop
 
 
 class _Pins:

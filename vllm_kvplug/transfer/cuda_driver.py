@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import NamedTuple
+from typing import NewType
 
 from vllm_kvplug.transfer.plan import Table
 
@@ -31,11 +31,8 @@ _REGISTER_PORTABLE = 1
 _SOURCE_IN_STREAM_ORDER = 1
 _STREAM_NON_BLOCKING = 1
 
-
-class Stream(NamedTuple):
-    handle: c_void_p
-    done: c_void_p
-    """An event that a thread can sleep on. Waiting on the stream itself would spin a core."""
+Stream = NewType("Stream", c_void_p)
+Event = NewType("Event", c_void_p)
 
 
 class CudaDriver:
@@ -54,11 +51,17 @@ class CudaDriver:
 
     def stream(self) -> Stream:
         """Not one of torch's: it lends each of its streams to many users, graph capture too."""
-        stream = Stream(c_void_p(), c_void_p())
+        stream = Stream(c_void_p())
         with self._current():
-            self._call("cuStreamCreate", byref(stream.handle), _STREAM_NON_BLOCKING)
-            self._call("cuEventCreate", byref(stream.done), _EVENT_BLOCKING_UNTIMED)
+            self._call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
         return stream
+
+    def event(self) -> Event:
+        """One that a thread can sleep on. Waiting on a stream itself would spin a core."""
+        event = Event(c_void_p())
+        with self._current():
+            self._call("cuEventCreate", byref(event), _EVENT_BLOCKING_UNTIMED)
+        return event
 
     def pin(self, address: int, size_bytes: int) -> None:
         with self._current():
@@ -72,7 +75,7 @@ class CudaDriver:
     def follow(self, stream: Stream, event_handle: int) -> None:
         """Hold back what is queued on `stream` from now on until the event has happened."""
         with self._current():
-            self._call("cuStreamWaitEvent", stream.handle, c_void_p(event_handle), 0)
+            self._call("cuStreamWaitEvent", stream, c_void_p(event_handle), 0)
 
     def copy(self, stream: Stream, targets: Table, sources: Table, lengths_bytes: Table) -> None:
         """Queue one or more copies, which the device may do in any order."""
@@ -87,14 +90,18 @@ class CudaDriver:
                 byref(c_size_t(0)),  # The first copy that the attributes apply to,
                 c_size_t(1),  # and how many sets of them there are.
                 byref(c_size_t()),  # Takes the index of a copy that fails.
-                stream.handle,
+                stream,
             )
 
-    def drain(self, stream: Stream) -> None:
-        """Sleep until all that is queued on `stream` has landed."""
+    def record(self, event: Event, stream: Stream) -> None:
+        """Make `event` stand for all that is queued on `stream` so far."""
         with self._current():
-            self._call("cuEventRecord", stream.done, stream.handle)
-            self._call("cuEventSynchronize", stream.done)
+            self._call("cuEventRecord", event, stream)
+
+    def wait(self, event: Event) -> None:
+        """Sleep until all that `event` stands for has landed: not at all, if it is new."""
+        with self._current():
+            self._call("cuEventSynchronize", event)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
