@@ -1,5 +1,6 @@
 """One rank's stores and loads through a real pool, at Kimi-K3's geometry with tiny rows."""
 
+import logging
 from contextlib import closing
 
 import pytest
@@ -68,6 +69,23 @@ def test_a_wrong_block_table_reserves_no_slot(mover, pool):
     assert "reserve" not in pool.stats().latencies
     assert mover.store(store_from(TABLES)).result().ok
     assert pool.stats().latencies["reserve"].count == 1
+
+
+def test_failures_warn_at_a_limited_rate_and_none_goes_uncounted(mover, caplog, monkeypatch):
+    def warnings():
+        return [message for _, level, message in caplog.record_tuples if level >= logging.WARNING]
+
+    absent = Load(CHAIN.keys(POSITION), POINT, range(POSITION), [[1, 2, 3, 4], [0] * 25 + [6]])
+    for _ in range(5):
+        assert not mover.load(absent).result().ok
+        assert not mover.store(store_from(TABLES[:1])).result().ok
+    load_warning, store_warning = warnings()
+    assert "evicted" in load_warning
+    assert "block tables" in store_warning
+
+    monkeypatch.setattr("vllm_kvplug.transfer.mover._QUIET_S", 0.0)
+    mover.load(absent).result()
+    assert "4 more" in warnings()[-1]
 
 
 @pytest.mark.parametrize(("stored", "tokens"), [(False, POSITION), (True, POSITION - 16)])

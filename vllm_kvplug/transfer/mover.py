@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -23,6 +24,9 @@ from vllm_kvplug.transfer.plain import copy_page
 
 logger = logging.getLogger(__name__)
 Job = TypeVar("Job")
+
+_QUIET_S = 60.0
+"""After a failure is logged, others of its type are only counted for this long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,8 +185,8 @@ class _Lane(Generic[Job]):
         scope: Scope,
         run: Callable[[PoolClient, Job, object], int],
     ) -> None:
-        self._name = name
         self._run = run
+        self._failures = _FailureLog(name)
         self._client = PoolClient(settings, scope, map_memory=True)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"kvplug-{name}")
 
@@ -198,13 +202,33 @@ class _Lane(Generic[Job]):
             with torch.inference_mode():
                 size_bytes = self._run(self._client, job, after)
             return Moved(True, size_bytes, time.monotonic() - submitted)
-        except PoolError as error:
-            logger.debug("A %s failed: %s", self._name, error)
-        except GeometryError as error:
-            logger.warning("A %s was refused: %s", self._name, error)
-        except Exception:
-            logger.exception("A %s failed", self._name)
+        except Exception as error:
+            self._failures.note(error)
         return Moved(False, 0, time.monotonic() - submitted)
+
+
+class _FailureLog:
+    """Logs failed jobs at a limited rate: with the pool down, every request has some."""
+
+    def __init__(self, job_name: str) -> None:
+        self._job_name = job_name
+        self._logged_at: dict[type[Exception], float] = {}
+        self._unlogged: Counter[type[Exception]] = Counter()
+
+    def note(self, error: Exception) -> None:
+        kind, now = type(error), time.monotonic()
+        message = f"A {self._job_name} failed: {error}"
+        if kind in self._logged_at and now - self._logged_at[kind] < _QUIET_S:
+            self._unlogged[kind] += 1
+            logger.debug(message)
+            return
+        self._logged_at[kind] = now
+        if unlogged := self._unlogged.pop(kind, 0):
+            message += f" ({unlogged:,} more failed since the last such message)"
+        if isinstance(error, PoolError | GeometryError):
+            logger.warning(message)
+        else:
+            logger.error(message, exc_info=error)
 
 
 def _size_bytes(copies: Sequence[Copy]) -> int:
