@@ -56,14 +56,14 @@ def split_pages(layers: Sequence[tuple[torch.Tensor, Order]]) -> Pages:
     )
 
 
-def whole_pages(layers: Sequence[tuple[torch.Tensor, int]]) -> Pages:
-    """Pages whose one row is a whole block, from each layer's view and its pages a block."""
-    names = {f"{_order_name(view, Order.DECLARED)}/{count}" for view, count in layers}
+def whole_pages(layers: Sequence[torch.Tensor]) -> Pages:
+    """Pages whose one row is a block, from each layer's `[blocks, pages, heads, rows, content]`."""
+    names = {f"{_order_name(blocks[:, 0], Order.DECLARED)}/{blocks.shape[1]}" for blocks in layers}
     return _pages(
         f"blocks({'+'.join(sorted(names))})",
-        [(view, _block_planes(view, count)) for view, count in layers],
+        [(blocks, _block_planes(blocks)) for blocks in layers],
         rows_per_page=1,
-        pages=min(view.shape[0] // count for view, count in layers),
+        pages=min(len(blocks) for blocks in layers),
     )
 
 
@@ -127,16 +127,11 @@ def _transposed_planes(view: torch.Tensor) -> list[Plane]:
     return planes
 
 
-def _block_planes(view: torch.Tensor, pages_per_block: int) -> list[Plane]:
-    (plane,) = _declared_planes(view)
+def _block_planes(blocks: torch.Tensor) -> list[Plane]:
     return [
-        replace(
-            plane,
-            offset_bytes=plane.offset_bytes + page * plane.page_stride_bytes,
-            page_stride_bytes=plane.page_stride_bytes * pages_per_block,
-            row_bytes=plane.row_bytes * view.shape[2],
-        )
-        for page in range(pages_per_block)
+        replace(plane, row_bytes=plane.row_bytes * page.shape[2])
+        for page in blocks.unbind(1)
+        for plane in _declared_planes(page)
     ]
 
 

@@ -9,6 +9,7 @@ import torch
 
 from vllm_kvplug.engines.sharing import kv_heads_of_every_layer
 from vllm_kvplug.engines.vllm import compat
+from vllm_kvplug.engines.vllm.bindings import bound_tensors, require_coverage, spread_pages
 from vllm_kvplug.engines.vllm.compat import EngineGroup
 from vllm_kvplug.engines.vllm.layouts import (
     Order,
@@ -44,6 +45,17 @@ class _Layer:
     module: Any
 
     @property
+    def blocks(self) -> torch.Tensor:
+        """The view as `[blocks, pages, heads, rows, content]`."""
+        pages_per_block = self.spec.num_states // self.view.shape[2]
+        return self.view.unfold(0, pages_per_block, pages_per_block).movedim(-1, 1)
+
+    @property
+    def spread(self) -> torch.Tensor | None:
+        """The same, where the layer's kernel pages lie elsewhere than the view says."""
+        return spread_pages(self.blocks, bound_tensors(self.module))
+
+    @property
     def backend(self) -> str:
         get_backend = getattr(self.module, "get_attn_backend", None)
         return str(get_backend().__name__) if get_backend else "unknown"
@@ -52,6 +64,8 @@ class _Layer:
     def format(self) -> list[str]:
         """All that decides the meaning of its bytes."""
         fields = [str(getattr(self.spec, field, None)) for field in _FORMAT_FIELDS]
+        if (spread := self.spread) is not None:
+            fields.append(f"{spread.shape[1]} kernel pages")
         return [self.name, self.backend, *fields]
 
 
@@ -90,9 +104,19 @@ def _own_layers(
         size_bytes = view[0].numel() * view.element_size()
         if size_bytes != spec.num_heads * view.shape[2] * spec.state_content_size_bytes:
             raise GeometryError(f"the cache of layer {name} is not the size that its spec declares")
+        if _may_spread(spec, view) and not bound_tensors(modules.get(name)):
+            raise GeometryError(
+                f"layer {name} has padded pages, and does not show how it uses them"
+            )
         if view.data_ptr() not in seen:
             seen.add(view.data_ptr())
             yield _Layer(name, spec, view, modules.get(name))
+
+
+def _may_spread(spec: Any, view: torch.Tensor) -> bool:
+    """Whether vLLM could give the layer kernel pages that reach into its page's padding."""
+    addresses_itself = spec.tokens_per_state > 1 or not spec.uses_slot_mapping
+    return addresses_itself and view.shape[2] > 1 and spec.page_size_padded is not None
 
 
 def _read_holding(
@@ -103,7 +127,8 @@ def _read_holding(
     if orders:
         pages = split_pages([(layer.view, o) for layer, o in zip(layers, orders, strict=True)])
     else:
-        pages = whole_pages([(x.view, x.spec.num_states // x.view.shape[2]) for x in layers])
+        pages = whole_pages([x.blocks if x.spread is None else x.spread for x in layers])
+    require_coverage(pages, {x.name: (x.blocks, bound_tensors(x.module)) for x in layers})
 
     dcp = parallel.decode_context_parallel_size if engine_group.dcp_sharded else 1
     group = Group(
@@ -139,7 +164,7 @@ def _orders(layers: list[_Layer], cache_dtype: str, kind: GroupKind) -> list[Ord
     orders: list[Order] = []
     for layer in layers:
         order = listed_order(layer.backend, getattr(layer.module, "kv_cache_dtype", cache_dtype))
-        if order is Order.OPAQUE or layer.spec.tokens_per_state != 1:
+        if order is Order.OPAQUE or layer.spec.tokens_per_state != 1 or layer.spread is not None:
             return None
         # The CPU backend's packing follows the processor, so the table alone cannot know it.
         if order is Order.TRANSPOSED_KEYS and not probe(layer.module, layer.view, order):
