@@ -3,14 +3,18 @@
 import codecs
 import gzip
 import json
+import re
+import string
+from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from vllm_kvplug.cli.main import main
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.models import trace
-from vllm_kvplug.models.trace import Request, read_trace
+from vllm_kvplug.models import trace, trace_formats
+from vllm_kvplug.models.trace import Request, Turns, read_trace
 
 TEXT = (
     '{"timestamp": 0, "input_length": 1100, "output_length": 7, "hash_ids": [5, 9, 2]}\n'
@@ -79,7 +83,7 @@ def test_a_bad_line_is_named_by_its_number(save, line, cause):
         (b"", "no request"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-20], "cannot read"),
         (TEXT.encode("utf-16")[:-3], "line 2"),
-        (b" " * trace.MAX_LINE_CHARACTERS, "line 1: the limit"),
+        (b" " * trace_formats.MAX_LINE_CHARACTERS, "line 1: the limit"),
     ],
     ids=["empty", "cut gzip", "cut UTF-16", "endless line"],
 )
@@ -125,3 +129,157 @@ def test_a_damaged_trace_is_refused_or_read_as_json_reads_it(save, start, edits)
         ]
         lengths = [sum(length for _, length in request.prompt) for request in requests]
         assert lengths == [float(record["input_length"]) for record in records]
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def turn(session, hash_ids, input_length=None, output_length=5):
+    lengths = {"input_length": input_length or 512 * len(hash_ids), "output_length": output_length}
+    return {"session_id": session, "hash_ids": hash_ids, **lengths}
+
+
+def spelled(requests):
+    """Each prompt's runs, as a letter for the text and then its length."""
+    letters = defaultdict(iter(string.ascii_lowercase).__next__)
+    return [" ".join(f"{letters[token]}{n}" for token, n in each.prompt) for each in requests]
+
+
+def test_a_turn_follows_its_sessions_earlier_turns_and_their_replies(save):
+    records = (
+        turn("x", [1, 2], 600),
+        turn("y", [1], output_length=0),
+        {"input_length": 512, "hash_ids": [1]},
+        turn("x", [3]) | {"delay": 2000.0},
+        {"session_id": "y", "input_length": 700},
+        turn("x", [4], 30),
+    )
+    requests = read_trace(save("trace.jsonl", lines(*records)), warn=pytest.fail)
+    assert spelled(requests) == [
+        "a512 b88",
+        "a512",
+        "a512",
+        "a512 b88 c5 d512",
+        "a512 e700",
+        "a512 b88 c5 d512 f5 g30",
+    ]
+    assert requests[0].blurred_tokens == 0  # The next turn is known to share its last 88.
+
+
+@pytest.mark.parametrize("session", [None, "", float("nan")])
+def test_lines_with_an_empty_session_stand_alone(save, session):
+    path = save("trace.jsonl", lines(turn(session, [1]), turn(session, [2])))
+    assert spelled(read_trace(path)) == ["a512", "b512"]
+
+
+def test_sessions_of_one_turn_change_nothing(save):
+    records = [json.loads(line) | {"session_id": line} for line in (FIRST, SECOND)]
+    assert read_trace(save("trace.jsonl", lines(*records))) == REQUESTS
+
+
+def test_turns_that_repeat_their_history_are_whole_prompts_unless_the_user_says(save):
+    prompts = [9], [1], [1, 2], [1, 2, 3]
+    path, warnings = save("trace.jsonl", lines(*(turn(7, ids) for ids in prompts))), []
+    whole = ["a512", "b512", "b512 c512", "b512 c512 d512"]
+    assert spelled(read_trace(path, warn=warnings.append)) == whole
+    (warning,) = warnings
+    assert "--turns new-tokens" in warning
+    assert spelled(read_trace(path, turns=Turns.WHOLE_PROMPTS, warn=pytest.fail)) == whole
+    assert spelled(read_trace(path, turns=Turns.NEW_TOKENS, warn=pytest.fail))[1] == "a512 b5 c512"
+
+
+def test_sessions_give_the_hit_rate_of_their_prompts_spelled_out(kvplug, save):
+    sessions = [
+        turn(s, [0, s] if n == 0 else [s + n], None, 512) for n in range(4) for s in (10, 20)
+    ]
+    prompts, history = [], defaultdict(list)
+    for number, each in enumerate(sessions):
+        ids = history[each["session_id"]] + each["hash_ids"]
+        prompts.append({"input_length": 512 * len(ids), "hash_ids": ids})
+        history[each["session_id"]] = [*ids, f"reply {number}"]
+
+    def replay(records, flags=""):
+        path = save("trace.jsonl", lines(*records))
+        return kvplug.json("replay", path, "--model qwen3.5-27b --pool-size 64g", flags)
+
+    assert replay(sessions) == replay(prompts)
+    assert replay(sessions, "--replies")["hit_tokens"]["end"] > 0
+    assert replay(sessions, "--turns whole-prompts")["input_tokens"] == 10 * 512
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (turn("x", [], 1, output_length=1), r"line 4,?09\d: the limit is 16,777,216 requests"),
+        (turn("x", [], 1 << 16, output_length=0), "line 257: .* 16,777,216 tokens"),
+        ({"requests": [{"in": 1 << 24}]}, "line 512.*: the limit is 16,777,216 requests"),
+    ],
+    ids=["many turns", "long history", "tokens with no ids"],
+)
+def test_a_small_file_that_stands_for_too_much_is_refused_before_the_rest_is_read(
+    save, record, cause
+):
+    with pytest.raises(ConfigError, match=cause):
+        read_trace(save("trace.jsonl", lines(record) * 5000 + "never read"))
+
+
+CONVERSATION = {
+    "id": "one",
+    "block_size": 64,
+    "tool_tokens": 20,
+    "requests": [
+        {"t": 0.0, "type": "s", "model": "m", "in": 130, "out": 9, "hash_ids": [1, 2]},
+        {"type": "subagent", "agent_id": "a", "requests": [{"in": 64, "hash_ids": [1]}]},
+        {"t": 9.0, "type": "n", "in": 400, "out": 9, "hash_ids": [1, 2, 3], "stop": "end_turn"},
+        {"t": 9.5, "type": "n", "in": 70, "out": 9, "hash_ids": [1, 2, 3]},
+    ],
+}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("scope", "subagent"),
+    [({}, "d64"), ({"hash_id_scope": "local"}, "a64"), ({"hash_id_scope": "global"}, "a64")],
+)
+def test_a_conversation_of_kv_cache_tester_is_read(save, indent, scope, subagent):
+    path = save("trace.json", json.dumps(CONVERSATION | scope, indent=indent))
+    first, second, third, fourth = spelled(read_trace(path, warn=pytest.fail))
+    assert (first, second, fourth) == ("a64 b64 c2", subagent, "a64 b6")
+    assert re.fullmatch("a64 b64 [de]64 [ef]208", third)
+
+
+def test_conversations_share_no_ids(save):
+    conversation = {"block_size": 16, "requests": [{"in": 16, "hash_ids": [1]}]}
+    assert spelled(read_trace(save("trace.jsonl", lines(conversation) * 2))) == ["a16", "b16"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"in": 400', '"in": -1', r"requests\[2\]: .*`in`"),
+        ('"in": 64', '"tokens": 64', r"requests\[1\].requests\[0\]: .*`in`"),
+        ('"block_size": 64', '"block_size": 0', "block_size"),
+        ('"tool_tokens": 20', '"tool_tokens": ?', "line 5: not valid JSON at column 18"),
+    ],
+)
+def test_a_bad_conversation_is_named_by_its_place(save, old, new, cause):
+    text = "\n" + json.dumps(CONVERSATION, indent=2).replace(old, new)
+    with pytest.raises(ConfigError, match=cause):
+        read_trace(save("trace.json", text))
+
+
+def test_unknown_fields_get_one_warning(save, monkeypatch, capsys):
+    records = [json.loads(FIRST) | {"parent_chat_id": n, f"\x1b{n}": 0} for n in range(50)]
+    path = save("trace.jsonl", lines(*records))
+    monkeypatch.setattr(
+        "sys.argv", f"kvplug replay {path} --model llama-3.1-8b --pool-size 1g --json".split()
+    )
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    out, err = capsys.readouterr()
+    assert json.loads(out)["requests"] == 50
+    (warning,) = err.splitlines()
+    assert warning.count("parent_chat_id") == 1
+    assert warning.isprintable()
+    assert "timestamp" not in warning

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,13 +12,14 @@ import typer
 
 from vllm_kvplug.cli import deployment as flag
 from vllm_kvplug.cli.options import ChunkTokens, Json
+from vllm_kvplug.cli.terminal import printable
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.contenders import Contender, Eviction, States, rivals
+from vllm_kvplug.models.trace import Request, Turns, read_trace
 
 if TYPE_CHECKING:
     from vllm_kvplug.models.plan import Plan
     from vllm_kvplug.models.replay import Outcome
-    from vllm_kvplug.models.trace import Request
 
 _BETWEEN_SIZES = re.compile(r"(?<!\d),|,(?!\d{3}\s*[a-zA-Z])")
 """Any comma but a thousands separator, as in 1,024GiB."""
@@ -26,7 +28,9 @@ Results = dict[Contender, list["Outcome"]]
 
 
 def replay(
-    trace: Annotated[Path, typer.Argument(help="JSON Lines in Mooncake's format.")],
+    trace: Annotated[
+        Path, typer.Argument(help="In Mooncake's, AIPerf's or kv-cache-tester's format.")
+    ],
     model: Annotated[str, typer.Option("--model", metavar="MODEL", help=flag.MODEL_HELP)],
     pool_size: Annotated[
         list[str], typer.Option(metavar="SIZE", help="Repeat it, or list sizes with commas.")
@@ -41,9 +45,10 @@ def replay(
     eviction: Annotated[Eviction, typer.Option(help="The pool's, or LRU.")] = Eviction.DEFAULT,
     states: Annotated[States, typer.Option(help="Where states are kept.")] = States.RESUME_POINTS,
     replies: Annotated[
-        bool, typer.Option("--replies", help="Store replies too. In a trace they never hit.")
+        bool, typer.Option("--replies", help="Store replies too. They hit only within a session.")
     ] = False,
     trace_block_tokens: Annotated[int, typer.Option(metavar="N", help="Tokens a hash id.")] = 512,
+    turns: Annotated[Turns, typer.Option(help="What a line with a session_id lists.")] = Turns.AUTO,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw hit rate against pool size.")
     ] = None,
@@ -56,7 +61,6 @@ def replay(
     from vllm_kvplug.cli.replay_plot import check_plot, draw
     from vllm_kvplug.models.plan import Plan
     from vllm_kvplug.models.sizing import EngineFlags
-    from vllm_kvplug.models.trace import read_trace
     from vllm_kvplug.settings import Settings
 
     sizes_bytes = _read_sizes(pool_size)
@@ -67,7 +71,7 @@ def replay(
     if plot is not None:
         check_plot(plot)
         contenders += [rival for rival in rivals(bool(plan.model.state)) if rival != chosen]
-    requests = read_trace(trace, trace_block_tokens, replies=replies)
+    requests = read_trace(trace, trace_block_tokens, replies=replies, turns=turns, warn=_warn)
     results = _run(requests, plan, sizes_bytes, contenders)
     if as_json:
         fields = [asdict(outcome) for outcome in results[chosen]]
@@ -77,6 +81,10 @@ def replay(
     if plot is not None:
         parallelism = f"TP {tp}, DCP {dcp}, KV dtype {kv_cache_dtype}"
         draw(plot, f"{model} at {parallelism}\n{trace.name}", results)
+
+
+def _warn(text: str) -> None:
+    print(printable(f"kvplug: warning: {text}"), file=sys.stderr)
 
 
 def _read_sizes(texts: Sequence[str]) -> list[int]:
@@ -92,7 +100,7 @@ def _read_sizes(texts: Sequence[str]) -> list[int]:
 
 
 def _run(
-    requests: "Sequence[Request]",
+    requests: Sequence[Request],
     plan: "Plan",
     sizes_bytes: Sequence[int],
     contenders: Sequence[Contender],
@@ -107,7 +115,7 @@ def _run(
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Replaying", total=total)
 
-        def tracked() -> "Iterator[Request]":
+        def tracked() -> Iterator[Request]:
             for request in requests:
                 yield request
                 progress.advance(task)
