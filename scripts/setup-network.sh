@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
-# Adds DLSlime and Mooncake to .venv, and installs the Debian packages that they and the Soft-RoCE
-# guest need. Run it after setup-vllm.sh.
+# Adds DLSlime, Mooncake and NIXL to .venv, and installs the Debian packages that they and the
+# Soft-RoCE guest need. Run it after setup-vllm.sh.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-echo "Installing DLSlime and Mooncake..."
+echo "Installing DLSlime, Mooncake and NIXL..."
+# NIXL moves host memory with no GPU, so the CUDA build of torch that it asks for is left out.
+.venv/bin/uv pip install --quiet --python .venv --no-deps nixl==1.5.2 nixl-cu12==1.5.2
 .venv/bin/uv pip install --quiet --python .venv --editable ".[rdma,mooncake]"
 
 packages=(libcurl4 libibverbs1 libnuma1 ibverbs-providers iproute2

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.engine
 
 
 def speculating(**config):
-    """With prefix caching, a hybrid's speculation needs a Triton kernel that the CPU build lacks."""
+    """With prefix caching, a hybrid's speculation needs a kernel that the CPU build lacks."""
     config["num_speculative_tokens"] = 2
     return ["--no-enable-prefix-caching", "--speculative-config", json.dumps(config)]
 

@@ -54,8 +54,8 @@ def warnings(start, caplog):
     logger = logging.getLogger("vllm_kvplug")
     logger.addHandler(caplog.handler)
     yield lambda: [
-        message
-        for name, level, message in caplog.record_tuples
-        if name.startswith(logger.name) and level >= logging.WARNING
+        record.getMessage()
+        for record in dict.fromkeys(caplog.records)  # One that also propagates is captured twice.
+        if record.name.startswith(logger.name) and record.levelno >= logging.WARNING
     ]
     logger.removeHandler(caplog.handler)

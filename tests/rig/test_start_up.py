@@ -1,7 +1,9 @@
 """What cannot be done safely stops start-up, with a message that says what to do."""
 
 import sys
+from contextlib import nullcontext
 from operator import attrgetter
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +11,11 @@ from tests.support.rig.blueprint import DENSE, HYBRID, MLA_HYBRID, OPAQUE, WINDO
 from vllm_kvplug.errors import ConfigError
 
 pytestmark = pytest.mark.rig
+
+
+def restart_connector(engine):
+    connector = engine.scheduler.connector
+    type(connector)(engine.config, connector.role, engine.scheduler.kv_cache_config)
 
 
 @pytest.mark.parametrize(
@@ -35,10 +42,9 @@ def test_a_wrong_configuration_is_refused(start, blueprint, message):
 )
 def test_an_engine_that_cannot_be_resumed_is_refused(start, part, name, value, message):
     engine = start(HYBRID.but(tp=2))
-    connector = engine.scheduler.connector
     setattr(attrgetter(part)(engine.config), name, value)
     with pytest.raises(ConfigError, match=message):
-        type(connector)(engine.config, connector.role, engine.scheduler.kv_cache_config)
+        restart_connector(engine)
 
 
 def test_an_unknown_kind_of_group_is_refused(start, monkeypatch):
@@ -102,3 +108,51 @@ def test_an_unknown_way_of_freeing_blocks_is_warned_of(start, warnings, monkeypa
     engine = start(HYBRID)
     assert engine.run(engine.run(tokens(100), max_tokens=9).text).reused == 108
     assert ["remove_skipped_blocks" in warning for warning in warnings()] == [True]
+
+
+@pytest.mark.parametrize("pooling", [{"seq_pooling_type": "MEAN"}, {"seq_pooling_type": "CLS"}])
+def test_pooling_over_a_whole_prompt_is_refused(start, pooling):
+    from vllm.config import PoolerConfig
+
+    with pytest.raises(ConfigError, match=f"{pooling['seq_pooling_type']}/.* pooling"):
+        start(DENSE.but(runner="pooling", convert="embed", pooler_config=PoolerConfig(**pooling)))
+
+
+def test_a_prefix_lm_layer_is_refused_whatever_its_spec_says(start):
+    from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+
+    engine = start(DENSE)
+    layer = PrefillPrefixLMAttention.__new__(PrefillPrefixLMAttention)
+    engine.config.compilation_config.static_forward_context["attention"] = layer
+    with pytest.raises(ConfigError, match="attend to later ones"):
+        restart_connector(engine)
+
+
+def test_batch_invariance_is_refused_on_a_backend_whose_hits_break_it(start, monkeypatch):
+    engine = start(DENSE)
+    layers = engine.config.compilation_config.static_forward_context
+    monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True)
+    layers["attention"] = SimpleNamespace(
+        attn_backend=SimpleNamespace(get_name=lambda: "FLASH_ATTN")
+    )
+    restart_connector(engine)
+    layers["attention"].attn_backend.get_name = lambda: "FLASHINFER"
+    with pytest.raises(ConfigError, match="VLLM_BATCH_INVARIANT"):
+        restart_connector(engine)
+
+
+def test_mla_on_a_cpu_that_cannot_chunk_a_prefill_is_refused(start, monkeypatch):
+    engine = start(DENSE.but(enable_chunked_prefill=False))
+    monkeypatch.setattr(type(engine.config.model_config), "use_mla", True)
+    with pytest.raises(ConfigError, match="MLA on this CPU"):
+        restart_connector(engine)
+
+
+def test_routed_experts_are_refused_on_the_vllm_that_would_lack_them(start, monkeypatch):
+    import vllm
+
+    engine = start(DENSE)
+    monkeypatch.setattr(type(engine.config.aux_output_config), "enabled", True)
+    refused = pytest.raises(ConfigError, match="routed-experts")
+    with refused if vllm.__version__.startswith("0.32") else nullcontext():
+        restart_connector(engine)

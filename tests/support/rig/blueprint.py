@@ -49,6 +49,8 @@ class Blueprint:
     """One of "ngram", "eagle", "mtp" and "multi-mtp"."""
     role: str | None = "kv_both"
     """None for no connector."""
+    children: tuple = ()
+    """A `MultiConnector`'s: each one's config, and None in kvplug's place."""
     weights: int = 0
     chat_template: str | None = None
     """With one, the model has the tokenizer of `chat_models`."""

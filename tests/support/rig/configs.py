@@ -20,6 +20,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from tests.support.chat_models import add_chat_template
 from tests.support.rig.blueprint import DRAFT_TOKENS, VOCABULARY
+from vllm_kvplug.settings import vllm_transfer_config
 
 _SPECS_NAME_THEIR_MANAGER = hasattr(specs, "KVCacheLayerConfig")
 
@@ -55,9 +56,7 @@ def save_snapshot(root, weights, config_name, config):
 def engine_config(blueprint, root, executor_class, settings):
     model = str(save_snapshot(root, blueprint.weights, "config.json", _hf_config(blueprint)))
     tokenizer = blueprint.chat_template and _save_tokenizer(root, blueprint.chat_template)
-    transfer = blueprint.role and KVTransferConfig(
-        kv_connector="KVPlugConnector", kv_role=blueprint.role, kv_connector_extra_config=settings
-    )
+    transfer = blueprint.role and _transfer_config(blueprint, settings)
     args = {
         "model": model,
         "tokenizer": tokenizer,
@@ -112,6 +111,16 @@ def chunked_local_spec(blueprint, layer):
         return specs.ChunkedLocalAttentionSpec(**fields, attention_chunk_size=layer.window)
     manager = managers.ChunkedLocalAttentionManager
     return manager.layer_config(specs.AttentionSpec(**fields), attention_chunk_size=layer.window)
+
+
+def _transfer_config(blueprint, settings):
+    ours = vllm_transfer_config(settings) | {"kv_role": blueprint.role}
+    if not blueprint.children:
+        return KVTransferConfig(**ours)
+    children = {"connectors": [child or ours for child in blueprint.children]}
+    return KVTransferConfig(
+        kv_connector="MultiConnector", kv_role="kv_both", kv_connector_extra_config=children
+    )
 
 
 def _save_tokenizer(root, template):

@@ -92,7 +92,7 @@ class Engine:
         marks = [(offset, identifier) for offset, _, identifier in images]
         if embeds is not None:
             marks += enumerate(map(str, embeds.tolist()))
-        everywhere = f"{lora and Path(lora.lora_path).name} {inputs.get('cache_salt')}"
+        everywhere = f"{lora and Path(lora.lora_path).resolve().name} {inputs.get('cache_salt')}"
         script = Script(prompt, max_tokens, everywhere, marks)
         stops = [script.tokens[len(prompt) + stop_after - 1]] if stop_after else []
         job = Job(str(next(self._ids)), list(prompt), script)
@@ -140,7 +140,8 @@ class Engine:
         self.core.post_step(ran_model)
         for batch in (outputs or {}).values():
             if batch.scheduler_stats and batch.scheduler_stats.kv_connector_stats:
-                for key, values in batch.scheduler_stats.kv_connector_stats.items():
+                stats = batch.scheduler_stats.kv_connector_stats
+                for key, values in stats.get("KVPlugConnector", stats).items():
                     self.figures[key.replace("\n", " ")] += sum(values)
             for output in batch.outputs:
                 job = self.executor.jobs[output.request_id]

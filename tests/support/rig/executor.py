@@ -51,7 +51,8 @@ class SimulatedExecutor(Executor):
     def execute_model(self, step, non_block=False):
         step = copy.copy(step)
         step.kv_connector_metadata = over_the_wire(step.kv_connector_metadata)
-        if orders := step.kv_connector_metadata:
+        children = getattr(step.kv_connector_metadata, "metadata", [step.kv_connector_metadata])
+        for orders in (each for each in children if hasattr(each, "loads")):
             self.deployment = orders.deployment or self.deployment
             for request_id, load in orders.loads.items():
                 self.jobs[request_id].loads.append(load.tokens)

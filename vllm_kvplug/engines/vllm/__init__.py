@@ -11,3 +11,8 @@ def register() -> None:
         KVConnectorFactory.register_connector(
             "KVPlugConnector", "vllm_kvplug.engines.vllm.connector", "KVPlugConnector"
         )
+    # This runs in every vLLM where kvplug is installed, so it must never stop one from starting.
+    with contextlib.suppress(ImportError):
+        from vllm_kvplug.engines.vllm import compat
+
+        compat.hook_multi_connector()

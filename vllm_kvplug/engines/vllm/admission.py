@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_kvplug.engines.vllm.provenance import Names
 from vllm_kvplug.engines.vllm.search import Search
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Chain
@@ -13,6 +14,8 @@ from vllm_kvplug.prefix.lookup import Hit
 class Admission:
     request: Any
     chain: Chain
+    names: tuple[Names, Names]
+    """How vLLM's prefix cache and its encoder cache know what `chain` covers."""
     search: Search
     preemptions: int
     may_load: bool
@@ -24,6 +27,7 @@ class Admission:
     """The engine's own hit, when it last asked."""
     allocated: bool = False
     loading_tokens: int = 0
+    loaded: range = range(0)
 
     planned_for: Hit | None = None
     wanted_points: dict[int, PointKind] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""All that differs between vLLM versions, found by feature, and the two methods that we wrap."""
+"""All that differs between vLLM versions, found by feature, and the methods that we wrap."""
 
 import functools
 import inspect
@@ -32,6 +32,7 @@ _NEEDED = (
     (output, "KVConnectorBlockState"),
 )
 _STEP_END = "kvplug_step_end"
+_JOIN = "kvplug_join"
 _RELEASE_PARAMETERS = ["request_id", "processed_computed_tokens", "num_prompt_tokens"]
 
 
@@ -167,6 +168,40 @@ def hook_block_release(kv_cache_manager: Any, position_to_keep: Callable[[int, i
         original(request_id, position, num_prompt_tokens)
 
     coordinator.remove_skipped_blocks = wrapper
+
+
+def hook_multi_connector() -> None:
+    """Have each `MultiConnector` call `kvplug_join` on its child of ours, if it has one.
+
+    A child is given a copy of the config and never its parent, so this wraps the constructor.
+    """
+    from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+
+    original = MultiConnector.__init__
+    if hasattr(original, _JOIN):
+        return
+    if "vllm_config" not in inspect.signature(original).parameters or not hasattr(
+        MultiConnector, "sub_connectors"
+    ):
+        logger.warning("kvplug does not know this vLLM's MultiConnector, and may not work in one")
+        return
+
+    @functools.wraps(original)
+    def wrapper(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, vllm_config, *args, **kwargs)
+        for child in self.sub_connectors:
+            if join := getattr(child, _JOIN, None):
+                join(self, vllm_config)
+
+    setattr(wrapper, _JOIN, True)
+    MultiConnector.__init__ = wrapper
+
+
+def limits_hits_to_routed_experts() -> bool:
+    """Whether vLLM refuses an external hit on tokens whose routed experts it has not kept."""
+    from vllm.v1.core.sched import scheduler
+
+    return hasattr(getattr(scheduler, "AuxOutputSchedulerConnector", None), "cap_external_hit")
 
 
 def _read_group(index: int, group: Any) -> EngineGroup:

@@ -12,12 +12,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm_kvplug.engines.vllm import compat
 
 compat.require_hooks()  # Before the imports that an incompatible vLLM would break.
+compat.hook_multi_connector()  # Again, for a vLLM that was told to load no plugin.
 
-from vllm_kvplug.engines.vllm.config import prepare_scheduler, refuse_unsupported  # noqa: E402
+from vllm_kvplug.engines.vllm.config import (  # noqa: E402
+    prepare_scheduler,
+    recompute_failed_loads,
+    refuse_unsupported,
+)
 from vllm_kvplug.engines.vllm.messages import Introduction, Report, Step  # noqa: E402
 from vllm_kvplug.engines.vllm.metrics import PromMetrics, Stats  # noqa: E402
+from vllm_kvplug.engines.vllm.multi import share_handshake  # noqa: E402
 from vllm_kvplug.engines.vllm.scheduler import SchedulerSide  # noqa: E402
 from vllm_kvplug.engines.vllm.worker import WorkerSide  # noqa: E402
+from vllm_kvplug.errors import ConfigError  # noqa: E402
 from vllm_kvplug.settings import Settings  # noqa: E402
 from vllm_kvplug.transfer.jobs import Tables  # noqa: E402
 
@@ -33,10 +40,18 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         log_through_vllm()
         self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
         self._groups = compat.read_groups(kv_cache_config)
+        self._has_parent = False
         refuse_unsupported(vllm_config, self._groups)
         if role is base.KVConnectorRole.SCHEDULER:
             compat.warn_if_untested()
             prepare_scheduler(vllm_config, self._groups)
+
+    def kvplug_join(self, multi: Any, vllm_config: Any) -> None:
+        """Called by the `MultiConnector` that has just built this one, with the engine's config."""
+        self._has_parent = True
+        share_handshake(multi, self)
+        if self.role is base.KVConnectorRole.SCHEDULER:
+            recompute_failed_loads(vllm_config)
 
     def shutdown(self) -> None:
         for name in ("_scheduler", "_worker"):
@@ -59,6 +74,16 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], Introduction]
     ) -> None:
+        if self._has_parent:
+            return  # These are its other children's.
+        if not all(isinstance(each, Introduction) for each in metadata.values()):
+            raise ConfigError(
+                "kvplug was given another connector's handshake. Inside a MultiConnector it needs "
+                "its plugin: add kvplug to VLLM_PLUGINS"
+            )
+        self.meet_workers(metadata)
+
+    def meet_workers(self, metadata: dict[tuple[int, int], Introduction]) -> None:
         if hasattr(self, "_scheduler"):
             return  # vLLM repeats this on waking. A fresh start would undo `reset_cache`.
         self._scheduler = SchedulerSide(
@@ -125,15 +150,20 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if envs.VLLM_ENABLE_V1_MULTIPROCESSING or served or not alone:
             return None
         peer = kv_transfer.get_kv_transfer_group() if kv_transfer.has_kv_transfer_group() else None
-        return peer._worker if isinstance(peer, KVPlugConnector) else None
+        peers = getattr(peer, "sub_connectors", [peer])
+        return next((each._worker for each in peers if isinstance(each, KVPlugConnector)), None)
 
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker = WorkerSide(self._vllm_config, self._settings, self._groups, kv_caches)
 
-    def get_handshake_metadata(self) -> Introduction:
+    @property
+    def introduction(self) -> Introduction:
         return self._worker.introduction
+
+    def get_handshake_metadata(self) -> Introduction | None:
+        return None if self._has_parent else self.introduction
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)

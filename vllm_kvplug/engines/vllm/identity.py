@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from vllm_kvplug.engines.checkpoints import (
 )
 from vllm_kvplug.engines.sharing import random_key
 from vllm_kvplug.engines.vllm import compat
+from vllm_kvplug.engines.vllm.provenance import Names
 from vllm_kvplug.prefix.keys import Chain, Extra, Key, derive_key
 
 logger = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class Chains:
         self._private = random_key().hex()
         lora = vllm_config.lora_config
         self._lora_settings = [str(getattr(lora, name, None)) for name in _LORA_SETTINGS]
+        self._lora_config = lora
         self._adapters: dict[int, tuple[object, Key]] = {}
 
     def of(self, request: Any) -> Chain:
@@ -78,6 +80,24 @@ class Chains:
         extras = [*self._media(request), *self._embeddings(request)]
         tokens = request.all_token_ids
         return Chain(root, tokens, self._chunk_tokens, extras, self._lookahead_tokens)
+
+    def names(self, request: Any) -> tuple[Names, Names]:
+        """The request's names in vLLM's prefix cache and in its encoder cache, with their meanings.
+
+        Call it with `of`, so that both see the same adapter files.
+        """
+        lora = request.lora_request
+        adapter = self._adapters[lora.lora_int_id][1] if lora else None
+        in_blocks: dict[Hashable, Hashable] = {
+            lora and (lora.lora_name, lora.lora_path): (self.namespace, adapter)
+        }
+        for item in request.mm_features:
+            if not _is_digest(item.identifier):
+                in_blocks[item.identifier] = item.mm_position.length
+        adapts_encoder = (
+            lora and request.mm_features and self._lora_config.enable_tower_connector_lora
+        )
+        return in_blocks, {lora.lora_name: adapter} if adapts_encoder else {}
 
     def _adapter(self, lora: Any) -> Key:
         number, folder = lora.lora_int_id, local_folder(lora.lora_path, "adapter_config.json")
@@ -91,10 +111,11 @@ class Chains:
 
     def _media(self, request: Any) -> Iterator[Extra]:
         for item in request.mm_features:
-            # Any other identifier is a counter or a user's name, unique only in this engine.
-            is_digest = re.search(r"(^|:)[0-9a-f]{64,}$", item.identifier)
-            place = item.mm_position
-            digest = derive_key(item.identifier, place.length, None if is_digest else self._private)
+            place, private = (
+                item.mm_position,
+                None if _is_digest(item.identifier) else self._private,
+            )
+            digest = derive_key(item.identifier, place.length, private)
             yield Extra(range(place.offset, place.offset + place.length), digest)
 
     def _embeddings(self, request: Any) -> Iterator[Extra]:
@@ -106,6 +127,11 @@ class Chains:
             is_token = (request.prompt_is_token_ids or [])[start : start + len(rows)]
             digest = derive_key(content, str(rows.dtype), is_token)
             yield Extra(range(start, start + len(rows)), digest)
+
+
+def _is_digest(identifier: str) -> bool:
+    """Any other media identifier is a counter or a user's name, unique only in one engine."""
+    return re.search(r"(^|:)[0-9a-f]{64,}$", identifier) is not None
 
 
 def _weights(model: Any, load_config: Any) -> Key | None:

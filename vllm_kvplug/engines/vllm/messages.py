@@ -48,7 +48,8 @@ class Deployment:
 
 class Relayed(NamedTuple):
     id: int
-    query: Message
+    query: Message | None
+    """None cancels the one with this id, and so releases a pin."""
     timeout_s: float
 
 

@@ -3,6 +3,7 @@
 The scheduler asks its own host's pool. If the workers are elsewhere, one on each host asks for it.
 """
 
+import contextlib
 import itertools
 import time
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from vllm_kvplug.engines.vllm.messages import Relayed, Returned
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.queries import Message
 from vllm_kvplug.shm.client import Pending, PoolClient
+from vllm_kvplug.shm.protocol import Pin
 
 PATIENCE_S = 0.003
 """The longest that all queries together block one step. Most answers take a tenth of this."""
@@ -26,7 +28,8 @@ class Question(ABC):
         """One from each pool, or None for not yet. Raises `PoolError` for never."""
 
     @abstractmethod
-    def cancel(self) -> None: ...
+    def cancel(self) -> None:
+        """Drop the answers. If the query was a `Pin`, this releases it."""
 
 
 class Pools(ABC):
@@ -82,6 +85,8 @@ class _LocalQuestion(Question):
         return None
 
     def cancel(self) -> None:
+        with contextlib.suppress(PoolError):
+            self._pending.result()  # An unread grant would be released only at the next query.
         self._pending.cancel()
 
 
@@ -96,11 +101,14 @@ class RemotePools(Pools):
 
     def ask(self, query: Message, timeout_s: float) -> Question:
         self._outbox.append(relayed := Relayed(next(self._ids), query, timeout_s))
-        self._open[relayed.id] = question = _RemoteQuestion(self._hosts)
+        # An answer ends any other query, but a pin lasts until it is cancelled.
+        release = Relayed(relayed.id, None, 0.0) if isinstance(query, Pin) else None
+        self._open[relayed.id] = question = _RemoteQuestion(self._hosts, self._outbox, release)
         return question
 
     def end_step(self) -> list[Relayed]:
-        outbox, self._outbox = self._outbox, []
+        outbox = self._outbox.copy()
+        self._outbox.clear()
         return outbox
 
     def deliver(self, returned: list[Returned]) -> None:
@@ -113,8 +121,8 @@ class RemotePools(Pools):
 
 
 class _RemoteQuestion(Question):
-    def __init__(self, hosts: int) -> None:
-        self._hosts = hosts
+    def __init__(self, hosts: int, outbox: list[Relayed], release: Relayed | None) -> None:
+        self._hosts, self._outbox, self._release = hosts, outbox, release
         self.received: list[Any] = []
 
     def answers(self) -> list[Any] | None:
@@ -124,6 +132,8 @@ class _RemoteQuestion(Question):
 
     def cancel(self) -> None:
         """The answers still come, and are dropped."""
+        if self._release:
+            self._outbox.append(self._release)
 
 
 class Relay:
@@ -132,11 +142,17 @@ class Relay:
     def __init__(self, pool: LocalPool) -> None:
         self._pool = pool
         self._open: dict[int, Question] = {}
+        self._pins: dict[int, Question] = {}
 
     def ask(self, queries: list[Relayed]) -> None:
         self._pool.end_step()
         for relayed in queries:
-            self._open[relayed.id] = self._pool.ask(relayed.query, relayed.timeout_s)
+            if relayed.query is None:
+                self._pins.pop(relayed.id).cancel()
+                continue
+            self._open[relayed.id] = question = self._pool.ask(relayed.query, relayed.timeout_s)
+            if isinstance(relayed.query, Pin):
+                self._pins[relayed.id] = question
 
     def take_answers(self) -> list[Returned]:
         returned = []

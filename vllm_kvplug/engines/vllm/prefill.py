@@ -53,21 +53,22 @@ class Prefills:
     def plan(self, admission: Admission, hit: Hit) -> None:
         """Choose the prompt's resume points. Call it after each of vLLM's own lookups."""
         request = admission.request
-        if admission.planned_for is not hit:
-            admission.planned_for = hit
+        if admission.planned_for != hit:
             admission.wanted_points = self._choose_points(admission, hit)
+            admission.planned_for = hit
             admission.offered_chunks = hit.resident_chunks
         if self._states and not self._cuts_steps:
             # vLLM ends a step there and retains the state. Each of its lookups resets the field.
-            branches = [
-                p for p, kind in admission.wanted_points.items() if kind is PointKind.BRANCH
-            ]
-            request.shared_prefix_boundary = max([request.shared_prefix_boundary, *branches])
+            own = self._own_checkpoint(admission)
+            others = (position for position in admission.wanted_points if position != own)
+            request.shared_prefix_boundary = max(request.shared_prefix_boundary, *others, 0)
 
     def step_end(self, admission: Admission, step: range) -> int:
         """Where to end a step that vLLM would give the tokens `step`."""
-        wanted = admission.wanted_points
-        cuts = (p for p in wanted if step.start < p < step.stop and self._needs_cut(p, wanted[p]))
+        # With a drafter, the versions of vLLM differ in where they put their own checkpoint.
+        in_kernel = self._checkpoints_in_kernel and not self._limits.lookahead_tokens
+        uncut = self._own_checkpoint(admission) if in_kernel else None
+        cuts = (p for p in admission.wanted_points if step.start < p < step.stop and p != uncut)
         if (cut := next(cuts, None)) is None:
             return step.stop
         if not self._checkpoints_in_kernel:
@@ -95,7 +96,7 @@ class Prefills:
         last = min(request.num_prompt_tokens, admission.chain.last_position)
         allowed = range(self._planner.first_position, last + 1)
         requested = read_requested(request.kv_transfer_params, allowed)
-        if not admission.preemptions:
+        if not admission.preemptions and admission.planned_for is None:
             self._stats.skipped(PointKind.REQUESTED, "invalid", requested.ignored)
         places = [item.mm_position for item in request.mm_features]
         media = [range(place.offset, place.offset + place.length) for place in places]
@@ -115,14 +116,11 @@ class Prefills:
                 self._stats.skipped(points.pop(position), "never_hits")
         return points
 
-    def _needs_cut(self, position: int, kind: PointKind) -> bool:
-        """All but the prompt's last checkpoint, where vLLM's kernel leaves one within a step."""
+    def _own_checkpoint(self, admission: Admission) -> int | None:
+        """The last position in the prefill at which vLLM retains a state for its own cache."""
         grid = self._limits.checkpoint_tokens
-        is_vllms_own = kind is PointKind.BOUNDARY and grid and position % grid == 0
-        # With a drafter, the versions of vLLM differ in where they put theirs.
-        return not (
-            self._checkpoints_in_kernel and is_vllms_own and not self._limits.lookahead_tokens
-        )
+        last = admission.prefill_tokens - max(self._limits.lookahead_tokens, 1)
+        return last - last % grid if grid else None
 
     def _row_snapshots(
         self, admission: Admission, reached: int, tables: Tables

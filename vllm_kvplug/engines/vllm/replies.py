@@ -5,6 +5,8 @@ leave their mark on a state, and a stop string reaches the scheduler some tokens
 Such a reply resumes at the last block boundary that decoding crossed.
 """
 
+import math
+
 from vllm.v1.request import RequestStatus
 
 from vllm_kvplug.engines.vllm.admission import Admission
@@ -37,7 +39,8 @@ class Replies:
         self._draft_tokens = draft_tokens
         self._has_states = any(group.kind is GroupKind.STATE for group in geometry.groups)
         freed = [group for group in geometry.groups if group.kind is not GroupKind.FULL]
-        self._block_tokens = max(group.tokens_per_block for group in freed or geometry.groups)
+        block_tokens = max(group.tokens_per_block for group in freed or geometry.groups)
+        self._block_tokens = math.lcm(block_tokens, geometry.position_step_tokens)
         # A step may accept drafts past the stop token, and a key needs its lookahead.
         self._unsure_tokens = draft_tokens + planner.limits.lookahead_tokens
 
@@ -81,9 +84,7 @@ class Replies:
                 return computed
         boundary = self._last_boundary(min(settled, last_keyed - bool(self._draft_tokens)))
         # A prefill step may have passed a boundary with no stop, and so left no state there.
-        if boundary < admission.prefill_tokens or boundary % self._geometry.position_step_tokens:
-            return 0
-        return boundary
+        return boundary if boundary >= admission.prefill_tokens else 0
 
     def _is_wanted(self, admission: Admission) -> bool:
         # A request for one token is a prefill for another engine, whose hits we never see.

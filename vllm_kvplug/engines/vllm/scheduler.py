@@ -1,6 +1,7 @@
 """The scheduler's side: looks requests up, and tells the workers what to load and store."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from vllm_kvplug.engines.sharing import namespace_of, random_key
@@ -15,10 +16,12 @@ from vllm_kvplug.engines.vllm.metrics import Stats
 from vllm_kvplug.engines.vllm.planning import planner_for
 from vllm_kvplug.engines.vllm.pools import LocalPool, Pools, RemotePools
 from vllm_kvplug.engines.vllm.prefill import Prefills
+from vllm_kvplug.engines.vllm.provenance import Provenance
 from vllm_kvplug.engines.vllm.replies import Replies
 from vllm_kvplug.engines.vllm.search import Search
 from vllm_kvplug.engines.vllm.worker import WorkerSide
 from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.lookup import Hit, look_up
 from vllm_kvplug.prefix.sampling import KindSampler
 from vllm_kvplug.projection.geometry import GroupKind
@@ -46,10 +49,12 @@ class SchedulerSide:
         self._timeout_s = settings.lookup_timeout
         namespace = namespace_of(schema, (worker.model_key for worker in workers.values()))
         self._chains = Chains(vllm_config, namespace, schema.geometry.chunk_tokens)
-        self._holds = Holds(kv_cache_manager.block_pool, schema.geometry, len(workers))
+        self._block_pool = kv_cache_manager.block_pool
+        self._provenance = Provenance(self._block_pool)
+        self._holds = Holds(self._block_pool, schema.geometry, len(workers))
         self.stats = Stats()
 
-        self._hash_tokens: int = kv_cache_manager.block_pool.hash_block_size
+        self._hash_tokens: int = self._block_pool.hash_block_size
         has_states = any(group.kind is GroupKind.STATE for group in groups)
         cuts_steps = has_states and compat.hook_step_ends(
             vllm_config, kv_cache_manager, self._step_end
@@ -81,6 +86,8 @@ class SchedulerSide:
 
         self._admissions: dict[str, Admission] = {}
         self._prefilling: dict[str, Admission] = {}
+        self._offered: list[Admission] = []
+        """The requests that were offered a hit in this step."""
         self._step = Step(deployment=deployment)
 
     @property
@@ -93,24 +100,30 @@ class SchedulerSide:
 
     def look_up(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens past the engine's own hit we can load; None for ask again."""
-        if request.resumable:
-            return 0  # Streaming input rewrites tokens that we would already have hashed.
+        self._provenance.check_for_reset()
         admission = self._admissions.get(request.request_id)
         if admission is None or admission.preemptions != request.num_preemptions:
-            admission = self._admit(request, local_tokens, admission)
+            admission = self._admit(request, admission)
         # vLLM runs a request that must compute its prompt at once, whatever we answer.
-        if (hit := admission.search.advance(may_wait=compat.may_reuse(request))) is None:
+        free_blocks, may_wait = self._block_pool.get_num_free_blocks(), compat.may_reuse(request)
+        if (hit := admission.search.advance(local_tokens, free_blocks, may_wait)) is None:
             return None
         admission.local_tokens = local_tokens
         if admission.may_store:
             self._prefills.plan(admission, hit)
         gain_tokens = hit.position - local_tokens
-        return gain_tokens if gain_tokens >= (MIN_GAIN_TOKENS if local_tokens else 1) else 0
+        if gain_tokens < (MIN_GAIN_TOKENS if local_tokens else 1):
+            return 0
+        self._offered.append(admission)
+        return gain_tokens
 
     def allocated(self, request: Any, blocks: Any, load_tokens: int) -> None:
         """The engine has given the request blocks, and takes `load_tokens` of our offer."""
         admission = self._admissions.get(request.request_id)
         if admission is None or (hit := admission.search.hit) is None:
+            return
+        self._provenance.note(*admission.names)
+        if request.resumable:
             return
         if not admission.allocated:
             self.stats.looked_up(admission, hit, load_tokens)
@@ -121,12 +134,18 @@ class SchedulerSide:
         if load_tokens:
             admission.loading_tokens = load_tokens
             self._step.loads[request.request_id] = self._load(admission, hit, blocks)
+        elif not admission.loading_tokens:
+            admission.search.unpin()
 
     def end_step(self, scheduler_output: Any) -> Step:
         # Only prefills are visited: decoding costs nothing here, and is stored when it ends.
         scheduled = scheduler_output.num_scheduled_tokens
         for request_id in [each for each in self._prefilling if each in scheduled]:
             self._follow_prefill(self._prefilling[request_id], scheduler_output)
+        for admission in self._offered:
+            if not admission.allocated and admission.search.hit:  # It waits for memory.
+                admission.search.pin(self._chunks_of(admission, admission.search.hit))
+        self._offered.clear()
         self.watcher.advance(self.stats)
         step, self._step = self._step, Step()
         step.queries = self._pools.end_step()
@@ -144,14 +163,19 @@ class SchedulerSide:
             if admission and admission.loading_tokens:
                 failed = request_id in output.failed_recving
                 self.stats.loaded(admission, failed)
-                admission.loading_tokens = 0
+                start = admission.local_tokens
                 if failed:  # It must not be offered the same hit for ever.
-                    admission.may_load, admission.search.hit = False, Hit()
+                    admission.may_load = False
+                    admission.search.give_up()
+                else:
+                    admission.loaded = range(start, start + admission.loading_tokens)
+                    admission.search.unpin()
+                admission.loading_tokens = 0
 
     def finish(self, request: Any, tables: Tables) -> None:
         self._prefilling.pop(request.request_id, None)
         if admission := self._admissions.pop(request.request_id, None):
-            admission.search.cancel()
+            admission.search.give_up()
             if admission.may_store and admission.preemptions == request.num_preemptions:
                 self._submit(request, self._replies.at_end(admission, tables))
 
@@ -168,27 +192,30 @@ class SchedulerSide:
             # What it has computed so far belongs to neither namespace.
             admission.may_store = False
             if not admission.allocated:
-                self._admissions.pop(request_id).search.cancel()
+                self._admissions.pop(request_id).search.give_up()
         self.watcher.forget()
 
     def close(self) -> None:
         self._pools.close()
 
-    def _admit(self, request: Any, local_tokens: int, before: Admission | None) -> Admission:
+    def _admit(self, request: Any, before: Admission | None) -> Admission:
         chain = self._chains.of(request)
         may_load = self._roles.is_kv_consumer and compat.may_reuse(request)
         may_load &= before is None or before.may_load
         limit = request.num_tokens - 1 if may_load else 0
-        lookup = look_up(chain, self._schema, local_tokens, limit)
+        lookup = partial(look_up, chain, self._schema, limit=limit)
         admission = self._admissions[request.request_id] = Admission(
             request,
             chain,
+            self._chains.names(request),
             Search(lookup, self._pools, self._timeout_s),
             request.num_preemptions,
             may_load,
-            may_store=self._roles.is_kv_producer,
+            may_store=self._roles.is_kv_producer and not request.resumable,
             prefill_tokens=request.num_tokens,
         )
+        if request.resumable:  # Streaming input rewrites tokens that we would already have hashed.
+            admission.search.give_up()
         self._prefilling.pop(request.request_id, None)
         return admission
 
@@ -210,8 +237,14 @@ class SchedulerSide:
         request, hit = admission.request, admission.search.hit
         start = request.num_computed_tokens
         step = range(start, start + scheduler_output.num_scheduled_tokens[request.request_id])
-        if hit and not admission.step_ends and self._schema.geometry.needs_point:
-            self.stats.began_prefill(admission, hit, start)
+        if not admission.step_ends:
+            if hit and self._schema.geometry.needs_point:
+                self.stats.began_prefill(admission, hit, start)
+            block_names, encoder_names = admission.names
+            if admission.loaded == range(start):  # Any rows that it starts from are ours.
+                block_names = {}
+            if admission.may_store and not self._provenance.vouches_for(block_names, encoder_names):
+                admission.may_store = False
         admission.step_ends.add(step.stop)
         if admission.is_prefilled:
             del self._prefilling[request.request_id]
@@ -225,9 +258,12 @@ class SchedulerSide:
         """If the engine took fewer tokens than a state is valid for, the workers refuse it."""
         tokens = range(admission.local_tokens, admission.local_tokens + admission.loading_tokens)
         point = self._schema.point(*hit.point) if hit.point else None
+        return Load(self._chunks_of(admission, hit), point, tokens, blocks.get_block_ids())
+
+    def _chunks_of(self, admission: Admission, hit: Hit) -> list[Key]:
+        """With no resume point, a hit may end inside its last chunk."""
         size = admission.chain.chunk_tokens
-        chain = admission.chain.keys(hit.position if point else hit.position + size - 1)
-        return Load(chain, point, tokens, blocks.get_block_ids())
+        return admission.chain.keys(hit.position if hit.point else hit.position + size - 1)
 
     def _submit(self, request: Any, store: Store | None) -> None:
         if store:
