@@ -24,7 +24,14 @@ from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_tree_cache
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.runtime_context import SpawnRanks, get_exec, get_parallel, get_schedule, publish
+from sglang.srt.runtime_context import (
+    SpawnRanks,
+    get_exec,
+    get_memory,
+    get_parallel,
+    get_schedule,
+    publish,
+)
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
@@ -60,8 +67,8 @@ class Rank:
 
     def __init__(self, pool, family, *flags, settings=None, checkpoint=None, pools=None, **params):
         model = write_checkpoint(pool.folder, family, **(checkpoint or {}))
-        flags = ["--model-path", model, "--device", "cpu", "--page-size", 16, *flags]
-        flags += ["--attention-backend", "torch_native", "--disable-overlap-schedule"]
+        flags = ["--page-size", 16, "--attention-backend", "torch_native", *flags]
+        flags += ["--model-path", model, "--device", "cpu", "--disable-overlap-schedule"]
         if not (checkpoint or {}).get("template"):
             flags.append("--skip-tokenizer-init")
         args = prepare_server_args([*map(str, flags), *linker_flags(pool, **(settings or {}))])
@@ -73,8 +80,9 @@ class Rank:
         self.requests, self.allocator = build_pools(family, self.config, **(pools or {}))
         self.window_tokens = self.config.hf_config.sliding_window if family == "window" else None
         kv_storage_of(self.requests, self.allocator).bind_window_retention(self.window_tokens, None)
+        disabled = get_memory().disable_radix_cache
         params = CacheInitParams(
-            False,
+            disabled,
             self.requests,
             self.allocator,
             self.allocator.page_size,
@@ -90,7 +98,7 @@ class Rank:
         has_window, has_state = family == "window", self.allocator.state is not None
         self.cache = create_tree_cache(
             TreeCacheBuildContext(
-                *(args, params, has_window, has_state, False, False, worker, self.config),
+                *(args, params, has_window, has_state, False, disabled, worker, self.config),
                 *(get_parallel().tp_size, rank, dist.group.WORLD),
             )
         )
@@ -128,17 +136,25 @@ class Rank:
         return request
 
     def finish(self, request, reply=()):
+        reused = self.admit(request)
+        self.reply(request, reply)
+        return reused
+
+    def admit(self, request):
+        """Prefills it. How many tokens were reused."""
         self._poll(lambda: self.cache.check_prefetch_progress(request.cache_request_handle))
         request.init_next_round_input(self.cache)
         reused = request.prefix_len
         self._check_reused(request)
         self._prefill(request)
+        return reused
+
+    def reply(self, request, reply):
         self._decode(request, reply)
         request.output_ids.append(0)
         request.finished_reason = FINISH_LENGTH(len(request.output_ids))
         release_kv_cache(request, self.cache, checkpoint=True)
         self.settle()
-        return reused
 
     def evict_everything(self):
         self.cache.evict(EvictParams(num_tokens=self.allocator.size))

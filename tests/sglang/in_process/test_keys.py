@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
+from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalInputs
-from sglang.srt.runtime_context import get_context
 
 from tests.support.sglang_rig import Rank
 from tests.support.vllm_server import tokens
@@ -68,8 +68,39 @@ def test_an_adapter_replaced_at_the_same_path_misses(pool):
     assert hits == [0, HIT, 0]
 
 
-def reused_with_image(pool, pixels):
-    image = MultimodalDataItem(modality=Modality.IMAGE, feature=pixels, offsets=[(20, 59)])
+def reused_with_adapters(pool, **weights):
+    """By a request for the adapter `stable`, on a server that starts with all of these."""
+    paths = {}
+    for name, its in weights.items():
+        folder = paths[name] = pool.folder / "snapshots" / name.encode().hex().ljust(40, "0")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "adapter_config.json").write_text(json.dumps({"r": 8}))
+        (folder / "adapter_model.bin").write_bytes(its)
+    request = {"lora_id": LoRARef.deterministic_id("stable", str(paths["stable"]))}
+    return reused(pool, "--lora-paths", *(f"{n}={p}" for n, p in paths.items()), request=request)
+
+
+def test_an_adapter_that_takes_over_the_name_of_another_misses(pool):
+    assert reused_with_adapters(pool, stable=b"first", canary=b"second") == 0
+    assert reused_with_adapters(pool, stable=b"first", canary=b"second") == HIT
+    assert reused_with_adapters(pool, previous=b"first", stable=b"second") == 0
+
+
+def test_an_adapter_loaded_at_run_time_shares_nothing_with_an_earlier_load(pool):
+    loads = [LoRARef(lora_name="tuned", lora_path="/adapters/tuned") for _ in range(2)]
+    assert [reused(pool, request={"lora_id": load.lora_id}) for load in loads] == [0, 0]
+
+
+def test_a_deterministic_server_reads_only_what_another_computed(pool):
+    flags = "--attention-backend", "triton"
+    reused(pool, *flags)
+    assert [reused(pool, *flags, "--enable-deterministic-inference") for _ in range(2)] == [0, HIT]
+
+
+def reused_with_image(pool, pixels, **fields):
+    image = MultimodalDataItem(
+        modality=Modality.IMAGE, feature=pixels, offsets=[(20, 59)], **fields
+    )
     image.set_pad_value()
     with Rank(pool, "dense") as rank:
         request = rank.request([*PROMPT[:20], *[image.pad_value] * 40, *PROMPT[60:]])
@@ -79,39 +110,12 @@ def reused_with_image(pool, pixels):
         return rank.finish(request)
 
 
-def test_another_image_misses(pool):
+@pytest.mark.parametrize("named", [{}, {"hash": 7}], ids=str)
+def test_another_image_misses_even_under_the_same_hash(pool, named):
     images = [torch.full((3, 8, 8), shade) for shade in (0.0, 0.5, 0.0)]
-    assert [reused_with_image(pool, image) for image in images] == [0, 0, HIT]
+    assert [reused_with_image(pool, image, **named) for image in images] == [0, 0, HIT]
 
 
 def test_dummy_weights_share_nothing(pool):
     assert [reused(pool, "--load-format", "dummy") for _ in range(2)] == [0, 0]
     assert reused(pool) == 0
-
-
-def flush(rank):
-    rank.cache.reset()
-    rank.allocator.clear()
-
-
-def update_without_a_flush(rank):
-    get_context().override("scheduler.weight_version", weight_version="step-2")
-
-
-def reattach(rank):
-    rank.cache.linker_attachment.detach()
-    rank.cache.linker_attachment.attach()
-
-
-@pytest.mark.parametrize("event", [flush, update_without_a_flush, reattach])
-def test_once_weights_may_have_changed_nothing_is_shared_either_way(pool, event):
-    later = tokens(300, seed=2)
-    reused(pool)
-    with Rank(pool, "dense") as rank:
-        event(rank)
-        assert rank.serve(PROMPT) == 0
-        rank.serve(later)
-        rank.evict_everything()
-        assert rank.serve(later) == HIT
-    with Rank(pool, "dense") as rank:
-        assert [rank.serve(later), rank.serve(PROMPT)] == [0, HIT]

@@ -37,9 +37,10 @@ def model_key(model_config: Any, device: torch.device) -> Key | None:
         model.model_path, "config.json", model.revision, model.download_dir
     )
     # A page's hash covers an adapter's id, which for these is only its name and path.
+    loras = get_lora().lora_paths or ()
     adapters = [
         checkpoints.adapter_key(checkpoints.local_folder(each.lora_path, "adapter_config.json"))
-        for each in get_lora().lora_paths or ()
+        for each in loras
     ]
     weights = [folder and checkpoints.weights_key(folder), *adapters]
     if None in weights:
@@ -61,6 +62,10 @@ def model_key(model_config: Any, device: torch.device) -> Key | None:
         [kernel.decode_attention_backend, mamba.mamba_backend, mamba.linear_attn_backend],
         [mamba.linear_attn_prefill_backend, mamba.linear_attn_decode_backend],
     ]
+    if len(loras) > 1:  # Which id stands for which weights.
+        settings.append([each.lora_id for each in loras])
+    if get_exec().deterministic.enable_deterministic_inference:
+        settings.append("deterministic")
     named = [key.hex() for key in weights if key]
     return derive_key("sglang", named, json.dumps(settings, default=str))
 

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,15 +14,18 @@ from sglang.srt.runtime_context import get_parallel
 
 from vllm_kvplug.engines.sglang import compat
 from vllm_kvplug.engines.sglang.caches import POOL_NAMES, read_caches
+from vllm_kvplug.engines.sglang.config import reads_prompt_positions, refuse_unsupported
 from vllm_kvplug.engines.sglang.deployment import deploy
 from vllm_kvplug.engines.sglang.lookups import Lookups, Reach, agree
 from vllm_kvplug.engines.sglang.metrics import Metrics
 from vllm_kvplug.engines.sglang.offers import Offer, path_hashes
 from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
 from vllm_kvplug.engines.sglang.plans import Plans, Points
+from vllm_kvplug.engines.sglang.provenance import Provenance
 from vllm_kvplug.engines.sharing import kv_heads_of_every_layer
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.prefix.entries import PointKind, Scope
+from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.projection.geometry import GroupKind
 from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.client import PoolClient
@@ -55,6 +59,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         compat.warn_if_untested()
         self._cache = compat.radix_cache()
         settings, model_config = Settings.parse(extra_config), model_config_of(server_args)
+        refuse_unsupported(model_config, params)
         kv_heads = kv_heads_of_every_layer([model_config.hf_text_config.to_dict()])
         held = read_caches(params, components, kv_heads)
         copier = copier_for(held[0][1].buffers[0].device)
@@ -69,6 +74,9 @@ class KVPlugLinker(UnifiedCacheLinker):
         self.publishes_inserted_kv = schema.geometry.needs_point
         self._schema, self._geometry = schema, schema.geometry
         self._namespace = deployment.namespace
+        self._provenance = Provenance(
+            self._namespace, params.token_to_kv_pool_allocator, model_config.is_multimodal
+        )
         is_first_rank = get_parallel().attn_tp_rank == 0
         metrics = Metrics(self._cache.metrics_collector if is_first_rank else None)
         self._plans = Plans(schema.geometry, settings, deployment.marks, metrics)
@@ -82,10 +90,13 @@ class KVPlugLinker(UnifiedCacheLinker):
     def submit_lookup(
         self, rid: str, transfers: Sequence[Any], peer_hint: str | None = None
     ) -> Future[Reach]:
+        self._provenance.check_for_empty()
         request = compat.LOOKUP_REQUEST.get()
         local = path_hashes(self._cache.tree_core, request.last_node)
         chain = PageChain(self._namespace.root, local + transfers[0].keys, self._geometry)
         reach = Reach(request, chain, len(local) * self._geometry.position_step_tokens)
+        if reads_prompt_positions(request):
+            return _done(replace(reach, hit=Hit()))
         return self._track(self._lookups.submit(reach)) if self._lookups else _done(reach)
 
     def lookup(self, rid: str, transfers: Sequence[Any]) -> Reach:
@@ -95,7 +106,9 @@ class KVPlugLinker(UnifiedCacheLinker):
     def select_prefetch_path(
         self, result: object, num_pages: int, prefetch_size: object, reduce: Callable[..., None]
     ) -> tuple[int, Callable[[Sequence[Any]], Future[bool]] | None]:
-        reach = result if isinstance(result, Reach) else None
+        # The weights may have changed while the lookup ran.
+        root = self._namespace.root
+        reach = result if isinstance(result, Reach) and result.chain.root == root else None
         found = agree(reach, self._geometry, reduce)
         if reach is None:
             return 0, None
@@ -107,7 +120,9 @@ class KVPlugLinker(UnifiedCacheLinker):
         return pages, partial(self._load, reach.chain, tokens)
 
     def offload(self, transfers: Sequence[Any], session_id: str | None = None) -> bool:
-        """Always accepted, since every rank must queue the same offloads."""
+        """Every rank must queue the same offloads, so one rank's failure is no refusal."""
+        if not self._provenance.vouches():
+            return False
         node, request = compat.OFFLOADED_NODE.get(), compat.INSERTING_REQUEST.get()
         offer = Offer(self._schema, self._cache, node)
         points: Points = {}
@@ -120,7 +135,7 @@ class KVPlugLinker(UnifiedCacheLinker):
 
     def publish_inserted_kv(self, transfers: Sequence[Any]) -> Future[bool] | None:
         """Follows every insert, even one that only adds a state or window to an offloaded node."""
-        if (request := compat.INSERTING_REQUEST.get()) is None:
+        if (request := compat.INSERTING_REQUEST.get()) is None or not self._provenance.vouches():
             return None
         offer = Offer(self._schema, self._cache, compat.PUBLISHED_NODE.get())
         points = self._plans.take_at(request, offer.end)
@@ -139,6 +154,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         """SGLang's word that its KV is void, as after new weights."""
         self._finish_all()
         self._namespace.reset()
+        self._provenance.note_empty()
         logger.info("kvplug: after a flush, this server shares no cache until it restarts")
 
     def close(self) -> None:

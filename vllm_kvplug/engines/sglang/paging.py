@@ -19,7 +19,7 @@ class PageChain(Chain):
 
     def __init__(self, root: Key, hashes: Sequence[str], geometry: Geometry) -> None:
         super().__init__(root, (), geometry.chunk_tokens)
-        self._hashes = hashes
+        self.root, self._hashes = root, hashes
         self._page_tokens = geometry.position_step_tokens
 
     @property

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from sglang.srt.runtime_context import get_exec, mamba_checkpoint_grid
 
+from vllm_kvplug.engines.sglang.config import reads_prompt_positions
 from vllm_kvplug.engines.sglang.lookups import Agreement, Reach
 from vllm_kvplug.engines.sglang.metrics import Metrics
 from vllm_kvplug.prefix.entries import PointKind
@@ -66,6 +67,8 @@ class Plans:
 
     def cut(self, request: Any, step: range) -> int | None:
         """How many of the tokens `step` to prefill now; None for all."""
+        if reads_prompt_positions(request):
+            return None
         grid = self._grid_tokens
         last_state = step.start + len(step) // grid * grid
         kept = last_state if self._has_state else self._last_page(step.stop)
