@@ -89,3 +89,29 @@ def test_an_opening_far_from_the_end_is_no_generation_prompt():
     render = FAMILIES["chatml"][0]
     prompt = render(chat("a", "b", "word " * 100), False)
     assert ChatMarks.learn(render).reply_start(prompt, len(prompt), 0) is None
+
+
+@pytest.mark.parametrize("family", ["chatml", "nested tags"])
+def test_the_point_lies_before_system_messages_that_end_the_prompt(family):
+    render, messages = FAMILIES[family][0], chat("a", "b c")
+    reminders = [{"role": "system", "content": "answer in JSON " * 40}] * 2
+    prompt = render(messages + reminders, True)
+    assert ChatMarks.learn(render).reply_start(prompt, len(prompt), 0) == len(
+        render(messages, False)
+    )
+
+
+def test_a_template_that_ignores_the_flag_is_marked_before_its_thinking_mode():
+    def with_mode(mode):
+        silent = dict.fromkeys(["system", "user", "assistant"], "")
+        return template(silent | {"user": "<User>"}, silent | {"user": mode})
+
+    marks = ChatMarks.learn(with_mode("<Assistant> </think>"))
+    prompt = with_mode("<Assistant> <think>")(chat("a", "b"), True)
+    assert marks.reply_start(prompt, len(prompt), 0) == len(prompt) - 2
+
+
+def test_a_system_prompt_with_no_question_is_no_reminder():
+    render = FAMILIES["chatml"][0]
+    prompt = render(chat("a b"), True)
+    assert ChatMarks.learn(render).reply_start(prompt, len(prompt), 0) == len(prompt) - 5

@@ -1,8 +1,10 @@
 """As a child of vLLM's `MultiConnector`, kvplug works as it does alone."""
 
+from unittest import mock
+
 import pytest
 
-from tests.support.rig.blueprint import HYBRID, tokens
+from tests.support.rig.blueprint import DENSE, HYBRID, tokens
 
 pytestmark = pytest.mark.rig
 
@@ -40,3 +42,10 @@ def test_the_block_size_is_pinned_in_the_engines_own_config(start):
     parent = engine.scheduler.connector
     type(parent)(engine.config, parent.role, engine.scheduler.kv_cache_config)
     assert engine.config.cache_config.user_specified_block_size
+
+
+def test_a_request_that_a_neighbour_loads_within_its_step_is_not_stored(start):
+    synchronous = NEIGHBOUR | {"kv_connector": "SynchronousNeighbour"}
+    with mock.patch("tests.support.rig.caches.LayerCache.check_rows"):
+        assert start(DENSE.but(children=(None, synchronous))).run(tokens(200)).reused == 96
+    assert start(DENSE).run(tokens(200)).reused == 0

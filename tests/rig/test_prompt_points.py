@@ -1,8 +1,18 @@
 """Resume points in prompts with no chat marks, and those that a request names."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 
-from tests.support.rig.blueprint import DENSE, HYBRID, WINDOWED, naming_checkpoints, tokens
+from tests.support.rig.blueprint import (
+    DENSE,
+    DRAFT_TOKENS,
+    HYBRID,
+    WINDOWED,
+    naming_checkpoints,
+    tokens,
+)
 
 pytestmark = pytest.mark.rig
 
@@ -71,3 +81,21 @@ def test_each_state_of_a_retention_interval_is_stored(start):
     engine = start(HYBRID.but(prefix_cache_retention_interval=96, max_num_batched_tokens=96))
     engine.run(tokens(400))
     assert engine.run(tokens(200) + tokens(9, seed=1)).reused == 192
+
+
+def test_no_prefill_step_has_the_shape_that_the_v1_runner_takes_for_a_decode(start, monkeypatch):
+    from vllm.config import CUDAGraphMode
+
+    from vllm_kvplug.engines.vllm import compat
+
+    shape_of = compat.step_tokens_taken_for_decoding
+    on_v1 = SimpleNamespace(
+        use_v2_model_runner=False,
+        num_speculative_tokens=DRAFT_TOKENS,
+        compilation_config=SimpleNamespace(cudagraph_mode=CUDAGraphMode.FULL_AND_PIECEWISE),
+    )
+    monkeypatch.setattr(compat, "step_tokens_taken_for_decoding", lambda _: shape_of(on_v1))
+    engine = start(MODELS["mtp"])
+    with mock.patch.object(engine.model, "step", wraps=engine.model.step) as step:
+        assert [engine.run(tokens(256 + 1 + DRAFT_TOKENS)).reused for _ in range(2)] == [0, 256]
+    assert [call.args[1] for call in step.call_args_list] == [256, 3, 1, 3, 1]

@@ -93,3 +93,10 @@ def test_multi_module_mtp_never_hangs(start, unit, budget):
         jobs = [engine.run(each, max_tokens=5) for each in (prompt, prompt, tokens(length, 1))]
         assert [len(job.reply) for job in jobs] == [5, 5, 5]
         assert jobs[0].reused >= 224
+
+
+@pytest.mark.parametrize(("reply_tokens", "reused"), [(3, 64), (12, 96)])
+def test_under_pp_a_boundary_that_the_last_step_crossed_is_not_stored(start, reply_tokens, reused):
+    engine = start(HYBRID.but(pp=2, layers=(STATE, ATTENTION) * 2, speculation="mtp", **ASYNC))
+    first = engine.run(tokens(95), reply_tokens)
+    assert engine.run(first.text + tokens(9, seed=1)).reused == reused

@@ -7,6 +7,7 @@ wrong mark costs a miss and nothing else.
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 logger = logging.getLogger(__name__)
@@ -16,6 +17,8 @@ Render = Callable[[list[dict[str, str]], bool], Sequence[int]]
 
 GENERATION_PROMPT_TOKENS = 64
 """How far from a prompt's end the reply's opening token is looked for."""
+REMINDER_TOKENS = 4096
+"""How far before the generation prompt a system message's opening token is looked for."""
 
 _SYSTEM = {"role": "system", "content": "Answer briefly"}
 _QUESTION = {"role": "user", "content": "Name one river"}
@@ -38,17 +41,17 @@ class Mark(NamedTuple):
                 start = tokens.index(self.tokens[0], start, stop)
             except ValueError:
                 return None
-            if self._begins_at(tokens, start):
+            if self.begins_at(tokens, start):
                 return start
             start += 1
 
     def last(self, tokens: Sequence[int], start: int, stop: int) -> int | None:
         """Where it last begins in `tokens[start:stop]`."""
-        return next(
-            (at for at in reversed(range(start, stop)) if self._begins_at(tokens, at)), None
-        )
+        backwards = enumerate(reversed(tokens[start:stop]), 1)
+        candidates = (stop - back for back, token in backwards if token == self.tokens[0])
+        return next((at for at in candidates if self.begins_at(tokens, at)), None)
 
-    def _begins_at(self, tokens: Sequence[int], position: int) -> bool:
+    def begins_at(self, tokens: Sequence[int], position: int) -> bool:
         return tuple(tokens[position : position + len(self.tokens)]) == self.tokens
 
 
@@ -57,16 +60,32 @@ class ChatMarks:
     reply: Mark
     user: Mark | None
     """None if the template has no system message, or folds it into the first user message."""
+    reminder: Mark | None = None
+    """Opens a system message late in a chat, where the template opens every role alike."""
 
     @classmethod
     def learn(cls, render: Render) -> Self | None:
         """None if the model has no template, or one whose next turn repeats no opening token."""
         reply = _probe(_reply_mark, render)
-        return cls(reply, _probe(_user_mark, render)) if reply else None
+        if reply is None:
+            return None
+        return cls(
+            reply, _probe(_user_mark, render), _probe(partial(_reminder_mark, reply), render)
+        )
 
     def reply_start(self, tokens: Sequence[int], length: int, lookahead_tokens: int) -> int | None:
         """The position before the generation prompt of `tokens[:length]`; None if it has none."""
         start = self.reply.last(tokens, max(length - GENERATION_PROMPT_TOKENS, 0), length)
+        # Kimi-K3's template spells out `tool_choice` and `response_format` in system messages just
+        # before the generation prompt. The next turn has the reply in their place.
+        floor = max(length - REMINDER_TOKENS, 0)
+        while start and self.reminder:
+            previous = self.reply.last(tokens, floor, start)
+            if previous is None or not self.reminder.begins_at(tokens, previous):
+                break
+            if self.reply.first(tokens, 0, previous) is None:
+                break  # That is the system prompt itself.
+            start = previous
         return _before(start, self.reply, lookahead_tokens)
 
     def system_end(self, tokens: Sequence[int], length: int, lookahead_tokens: int) -> int | None:
@@ -92,11 +111,9 @@ def _probe(learn: Callable[[Render], Mark | None], render: Render) -> Mark | Non
 def _reply_mark(render: Render) -> Mark | None:
     prompt = render([_QUESTION], True)
     stop = _shared_tokens(prompt, render([_QUESTION, _ANSWER, _OTHER_QUESTION], True))
-    # Some templates open the reply as part of the user's message, with or without the flag.
-    start = min(_shared_tokens(prompt, render([_QUESTION], False)), stop - 1)
-    after_question = _shared_tokens(prompt[::-1], render([_OTHER_QUESTION], True)[::-1])
-    if start < len(prompt) - after_question:
-        return None
+    start = _shared_tokens(prompt, render([_QUESTION], False))
+    if start >= stop:  # The template opens the reply with or without the flag.
+        start = len(prompt) - _shared_tokens(prompt[::-1], render([_OTHER_QUESTION], True)[::-1])
     marks = _marks(prompt[start:stop])
     return next((mark for mark in marks if mark.last(prompt, 0, len(prompt)) == start), None)
 
@@ -111,6 +128,17 @@ def _user_mark(render: Render) -> Mark | None:
     start = len(lead) - _shared_tokens(*(each[::-1] for each in leads))
     marks = _marks(lead[start:])
     return next((mark for mark in marks if mark.first(lead, 0, len(lead)) == start), None)
+
+
+def _reminder_mark(reply: Mark, render: Render) -> Mark | None:
+    """Up to the first token that tells a system message from one of another role."""
+    prompt, system = render([_QUESTION], True), render([_QUESTION, _SYSTEM], True)
+    start = reply.last(prompt, 0, len(prompt))
+    if start is None or not reply.begins_at(system, start):
+        return None
+    others = prompt, render([_QUESTION, _SYSTEM | {"role": "user"}], True)
+    stop = 1 + max(_shared_tokens(system, other) for other in others)
+    return Mark(tuple(system[start:stop]), stop - start)
 
 
 def _marks(opening: Sequence[int]) -> list[Mark]:

@@ -31,3 +31,10 @@ class Neighbour(base.KVConnectorBase_V1, base.SupportsHMA):
 
     start_load_kv = wait_for_layer_load = save_kv_layer = _nothing_to_do
     wait_for_save = update_state_after_alloc = _nothing_to_do
+
+
+class SynchronousNeighbour(Neighbour):
+    """It promises 96 tokens within the request's first step, and loads nothing."""
+
+    def get_num_new_matched_tokens(self, *_):
+        return 96, False

@@ -84,6 +84,18 @@ def mislabels_mid_block_states() -> bool:
     return not any(hasattr(managers.MambaManager, name) for name in since_fixed)
 
 
+def step_tokens_taken_for_decoding(vllm_config: Any) -> int | None:
+    """The length of a prefill step that this engine would run as a speculative decode, if any.
+
+    The V1 model runner picks its full CUDA graph by a batch's shape alone, and that graph reads
+    stale state indices for a prefill.
+    """
+    graphs = vllm_config.compilation_config.cudagraph_mode
+    by_shape = not getattr(vllm_config, "use_v2_model_runner", True)
+    drafts: int = vllm_config.num_speculative_tokens
+    return 1 + drafts if drafts and by_shape and graphs and graphs.has_full_cudagraphs() else None
+
+
 def may_reuse(request: Any) -> bool:
     """False where the request needs its prompt computed, as for prompt log-probabilities."""
     if hasattr(request, "skip_reading_external_kv"):

@@ -66,6 +66,6 @@ class Provenance:
             logger.warning(
                 "An adapter, a named image or the weights changed, and vLLM's own cache may still "
                 "serve what the old one computed. kvplug stores no request that reuses it: reset "
-                "vLLM's prefix cache, or give the new adapter a new name"
+                "vLLM's prefix cache, or (if it adapts an encoder) give the new adapter a new name"
             )
         return False

@@ -30,6 +30,7 @@ class Replies:
         sampler: KindSampler,
         stats: Stats,
         draft_tokens: int,
+        pipelined: bool,
     ) -> None:
         self._schema = schema
         self._geometry = geometry = schema.geometry
@@ -41,8 +42,13 @@ class Replies:
         freed = [group for group in geometry.groups if group.kind is not GroupKind.FULL]
         block_tokens = max(group.tokens_per_block for group in freed or geometry.groups)
         self._block_tokens = math.lcm(block_tokens, geometry.position_step_tokens)
+        # Earlier pipeline stages learn late which drafts were accepted. If the request has ended by
+        # then, they never move the state to a boundary that its last step crossed.
+        self._last_step_tokens = 1 + draft_tokens if pipelined and draft_tokens else 0
         # A step may accept drafts past the stop token, and a key needs its lookahead.
-        self._unsure_tokens = draft_tokens + planner.limits.lookahead_tokens
+        self._unsure_tokens = (
+            draft_tokens + planner.limits.lookahead_tokens + self._last_step_tokens
+        )
 
     def position_to_keep(self, processed_tokens: int, prompt_tokens: int) -> int:
         """vLLM must not free what continuing here needs, since the reply may end at any step."""
@@ -82,7 +88,9 @@ class Replies:
             on_a_row = computed % self._geometry.position_step_tokens == 0
             if not self._draft_tokens and computed <= last_keyed and on_a_row:
                 return computed
-        boundary = self._last_boundary(min(settled, last_keyed - bool(self._draft_tokens)))
+        boundary = self._last_boundary(
+            min(settled - self._last_step_tokens, last_keyed - bool(self._draft_tokens))
+        )
         # A prefill step may have passed a boundary with no stop, and so left no state there.
         return boundary if boundary >= admission.prefill_tokens else 0
 

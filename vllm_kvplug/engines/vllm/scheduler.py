@@ -55,6 +55,8 @@ class SchedulerSide:
         self.stats = Stats()
 
         self._hash_tokens: int = self._block_pool.hash_block_size
+        self._decode_shaped_tokens = compat.step_tokens_taken_for_decoding(vllm_config)
+        self._lookahead_tokens = compat.lookahead_tokens(vllm_config)
         has_states = any(group.kind is GroupKind.STATE for group in groups)
         cuts_steps = has_states and compat.hook_step_ends(
             vllm_config, kv_cache_manager, self._step_end
@@ -65,7 +67,12 @@ class SchedulerSide:
             schema, groups, planner, sampler, self._holds, self.stats, cuts_steps, retention
         )
         self._replies = Replies(
-            schema, planner, sampler, self.stats, vllm_config.num_speculative_tokens
+            schema,
+            planner,
+            sampler,
+            self.stats,
+            vllm_config.num_speculative_tokens,
+            pipelined=vllm_config.parallel_config.pipeline_parallel_size > 1,
         )
         stores_replies = self._roles.is_kv_producer and PointKind.END in planner.kinds
         if schema.geometry.needs_point and stores_replies:
@@ -229,9 +236,13 @@ class SchedulerSide:
             if admission:
                 admission.may_store = False
             return offered.stop
-        if admission is None or not admission.may_store:
-            return kept.stop
-        return self._prefills.step_end(admission, kept)
+        stop = kept.stop
+        if admission and admission.may_store:
+            stop = self._prefills.step_end(admission, kept)
+        # A chat's last step is its generation prompt, so this would hit every request or none.
+        if stop - kept.start == self._decode_shaped_tokens:
+            stop -= max(self._lookahead_tokens, 1)
+        return stop
 
     def _follow_prefill(self, admission: Admission, scheduler_output: Any) -> None:
         request, hit = admission.request, admission.search.hit
@@ -240,11 +251,8 @@ class SchedulerSide:
         if not admission.step_ends:
             if hit and self._schema.geometry.needs_point:
                 self.stats.began_prefill(admission, hit, start)
-            block_names, encoder_names = admission.names
-            if admission.loaded == range(start):  # Any rows that it starts from are ours.
-                block_names = {}
-            if admission.may_store and not self._provenance.vouches_for(block_names, encoder_names):
-                admission.may_store = False
+            if admission.may_store:
+                admission.may_store = self._is_trusted(admission, start, scheduler_output)
         admission.step_ends.add(step.stop)
         if admission.is_prefilled:
             del self._prefilling[request.request_id]
@@ -253,6 +261,16 @@ class SchedulerSide:
             checkpoints = blocks.boundary_state_offloads.get(request.request_id, ())
             tables = blocks.get_block_ids(request.request_id)
             self._submit(request, self._prefills.after_step(admission, step, tables, checkpoints))
+
+    def _is_trusted(self, admission: Admission, start: int, scheduler_output: Any) -> bool:
+        """Whether all that a prefill from `start` builds on was made under the request's root."""
+        block_names, encoder_names = admission.names
+        if admission.loaded == range(start):  # We loaded all of its rows, or it has none.
+            return self._provenance.vouches_for({}, encoder_names)
+        # Another connector's load within this step is known to have failed only after our store.
+        if scheduler_output.has_sync_kv_loads:
+            return False
+        return self._provenance.vouches_for(block_names, encoder_names)
 
     def _load(self, admission: Admission, hit: Hit, blocks: Any) -> Load:
         """If the engine took fewer tokens than a state is valid for, the workers refuse it."""
