@@ -16,8 +16,7 @@ from tests.support.chat_models import add_chat_template, words
 from tests.support.tiny_models import build_tiny_model
 
 FAMILIES = {"gdn": "GDN hybrid", "dense": "tiny dense model"}
-SECONDS = {"gdn": 285, "dense": 80}
-REQUESTS, SYSTEM_TOKENS, QUESTION_TOKENS, REPLY_TOKENS = 3, 224, 40, 16
+REQUESTS = 3
 WARM_UP_ROUNDS, STORE_POLL_S, STORE_TIMEOUT_S = 2, 0.002, 60
 PLAIN, TWIN = "no connector", "its twin"
 # vLLM logs this for each step that runs the model. `vllm:iteration_tokens_total_count` will not do:
@@ -25,12 +24,27 @@ PLAIN, TWIN = "no connector", "its twin"
 STEP = re.compile(r"Iteration\(\d+\): (\d+) context requests")
 HEADINGS = (
     "model",
+    "tokens per request",
     "rounds",
     "throughput relative to no connector",
     "control: no connector, relative to its twin",
     "engine steps per request, with / without",
     "prefill steps per prompt, with / without",
 )
+
+
+class Shape(NamedTuple):
+    system_tokens: int
+    question_tokens: int
+    reply_tokens: int
+
+    def __str__(self):
+        system = f"{self.system_tokens} + " if self.system_tokens else ""
+        return f"{system}{self.question_tokens:,} in, {self.reply_tokens} out"
+
+
+USUAL, SHORT = Shape(0, 1024, 128), Shape(224, 40, 16)
+SECONDS = {("gdn", USUAL): 240, ("dense", USUAL): 80, ("gdn", SHORT): 110, ("dense", SHORT): 40}
 
 
 class Run(NamedTuple):
@@ -45,21 +59,23 @@ class Run(NamedTuple):
         return REQUESTS * len(self.seconds)
 
 
-def new_chats(round_name):
+def new_chats(round_name, shape):
+    sizes = {"system": shape.system_tokens, "user": shape.question_tokens}
     return [
         [
-            {"role": "system", "content": words(SYSTEM_TOKENS, f"system {round_name} {n}")},
-            {"role": "user", "content": words(QUESTION_TOKENS, f"user {round_name} {n}")},
+            {"role": role, "content": words(count, f"{role} {round_name} {n}")}
+            for role, count in sizes.items()
+            if count
         ]
         for n in range(REQUESTS)
     ]
 
 
-def timed_round(server, chats, threads):
+def timed_round(server, chats, reply_tokens, threads):
     """Seconds to answer `chats`, sent at once, and to finish their stores."""
 
     def ask(messages):
-        body = {"messages": messages, "max_tokens": REPLY_TOKENS, "temperature": 0}
+        body = {"messages": messages, "max_tokens": reply_tokens, "temperature": 0}
         response = server.http.post("/v1/chat/completions", json=body | {"ignore_eos": True})
         assert response.is_success, response.text
         assert not response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
@@ -73,35 +89,37 @@ def timed_round(server, chats, threads):
     return time.perf_counter() - started
 
 
-def compare(servers, duration_s):
+def compare(servers, shape, duration_s):
     """Each server's `Run`. The rounds go through every order of the servers equally often."""
     seconds, numbers = {name: [] for name in servers}, itertools.count()
     with ThreadPoolExecutor(REQUESTS) as threads:
         for number, server in itertools.product(range(WARM_UP_ROUNDS), servers.values()):
-            timed_round(server, new_chats(f"warm-up {number}"), threads)
+            timed_round(server, new_chats(f"warm-up {number}", SHORT), SHORT.reply_tokens, threads)
         warm_up_steps = {name: len(_prefills(server)) for name, server in servers.items()}
         deadline = time.monotonic() + duration_s
         while time.monotonic() < deadline:
             for order in itertools.permutations(servers):
-                chats = new_chats(next(numbers))
+                chats = new_chats(next(numbers), shape)
                 for name in order:
-                    seconds[name].append(timed_round(servers[name], chats, threads))
+                    seconds[name].append(
+                        timed_round(servers[name], chats, shape.reply_tokens, threads)
+                    )
     return {
         name: Run(seconds[name], _prefills(server)[warm_up_steps[name] :])
         for name, server in servers.items()
     }
 
 
-def measure(family, duration_s):
+def measure(family, shape, duration_s):
     with tempfile.TemporaryDirectory() as folder:
         model = add_chat_template(build_tiny_model(family, folder))
         rivals = {PLAIN: [], TWIN: []}
         with contenders(model, "--enable-logging-iteration-details", rivals=rivals) as servers:
-            return compare(servers, duration_s)
+            return compare(servers, shape, duration_s)
 
 
-def report(seconds=SECONDS):
-    rows = [_row(family, measure(family, each)) for family, each in seconds.items() if each]
+def report(time_factor=1.0):
+    rows = [_row(*case, measure(*case, time_factor * each)) for case, each in SECONDS.items()]
     paragraphs = [textwrap.fill(text, 100) for text in METHOD.split("\n\n")]
     return "\n\n".join([markdown_table(HEADINGS, rows), *paragraphs])
 
@@ -110,12 +128,13 @@ def _prefills(server):
     return [int(requests) for requests in STEP.findall(server.log)]
 
 
-def _row(family, runs):
+def _row(family, shape, runs):
     ours, plain, twin = runs[KVPLUG], runs[PLAIN], runs[TWIN]
     baseline = [(a + b) / 2 for a, b in zip(plain.seconds, twin.seconds, strict=True)]
     without = Run(plain.seconds + twin.seconds, plain.prefills + twin.prefills)
     return (
         FAMILIES[family],
+        str(shape),
         str(len(ours.seconds)),
         f"{Ratio.of(baseline, ours.seconds)}",
         f"{Ratio.of(twin.seconds, plain.seconds)}",
@@ -130,9 +149,9 @@ the rounds). The control compares two identical servers with no connector. Its i
 include 1; if not, server processes differ by that much on their own, and so may kvplug's.
 
 In a round, each of the three servers in turn answers the same {REQUESTS} concurrent requests to
-`/v1/chat/completions`, and the rounds go through every order of the servers. Each request has a new
-system prompt of {SYSTEM_TOKENS} tokens, a question of {QUESTION_TOKENS} and a reply of
-{REPLY_TOKENS}. Requests this short magnify any fixed cost per request.
+`/v1/chat/completions`, and the rounds go through every order of the servers. The first shape is one user
+message with the default lengths of `vllm bench serve`. The second is the worst case: a very short
+request with a new system prompt, for which a hybrid's prefill is cut twice.
 The time includes waiting for the last store to end. kvplug is compared with the mean of the other
 two servers. Steps are those that run the model, from `--enable-logging-iteration-details`;
 concurrent requests share them. The last column counts the steps that one prompt's prefill is split
@@ -140,7 +159,5 @@ into. {ENGINES_METHOD}"""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for family, default in SECONDS.items():
-        text = f"seconds of rounds on the {FAMILIES[family]}; 0 leaves it out"
-        parser.add_argument(f"--{family}", type=float, default=default, metavar="S", help=text)
-    print(report(vars(parser.parse_args())))
+    parser.add_argument("--time-factor", type=float, default=1.0, help="run this much longer")
+    print(report(parser.parse_args().time_factor))
