@@ -5,6 +5,7 @@ A script calls `ask(name, messages, tools=None)`, which returns the reply's text
 
 import json
 from itertools import takewhile
+from operator import eq
 
 from tests.support.chat_models import words
 
@@ -42,19 +43,20 @@ def tool_loop(ask, seed, system_tokens=500, question_tokens=160):
     ask("another task", [system, message("user", question_tokens, f"{seed} other task")], tools)
 
 
+def reusable(prompt, earlier_texts):
+    """The longest start of all but the prompt's last token that an earlier text has."""
+    agreeing = (takewhile(bool, map(eq, prompt[:-1], text)) for text in earlier_texts)
+    return max(map(sum, agreeing), default=0)
+
+
 class Reuse:
-    """What each request reused, beside the most that it could: all that it shares with an earlier
-    prompt and reply, less its last token."""
+    """What each request reused, beside the most that it could."""
 
     def __init__(self):
         self.reused, self.possible, self._transcripts = {}, {}, []
 
     def record(self, name, prompt, reply, reused):
-        shared = (
-            sum(takewhile(bool, (a == b for a, b in zip(prompt[:-1], earlier, strict=False))))
-            for earlier in self._transcripts
-        )
-        self.reused[name], self.possible[name] = reused, max(shared, default=0)
+        self.reused[name], self.possible[name] = reused, reusable(prompt, self._transcripts)
         self._transcripts.append(prompt + reply)
 
     @property

@@ -1,10 +1,7 @@
 """A scripted chat, and how much of it any cache could reuse."""
 
-from tests.support.chat_models import chat_tokenizer, words
-
-
-def message(role, length, seed):
-    return {"role": role, "content": words(length, seed)}
+from tests.support.chat_models import chat_tokenizer
+from tests.support.chat_scripts import message, reusable
 
 
 def scripted_chat(system=500, question=155, reply=60, shared_system=1300):
@@ -28,13 +25,4 @@ def rendered(messages, tokenizer=None):
 
 
 def reusable_tokens(prompts):
-    """For each prompt, the longest start of all but its last token that an earlier one has."""
-    return [
-        max((_shared_tokens(prompt[:-1], earlier) for earlier in prompts[:index]), default=0)
-        for index, prompt in enumerate(prompts)
-    ]
-
-
-def _shared_tokens(one, other):
-    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
+    return [reusable(prompt, prompts[:index]) for index, prompt in enumerate(prompts)]
