@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.spread import Spread
+from vllm_kvplug.cli.bench.copy_cases import CASES, Case, Workload
+from vllm_kvplug.cli.bench.copy_speed import MIN_BYTES, alternate, speedups, verify
 from vllm_kvplug.shm.memory import PAGE_BYTES, create_memory
-from vllm_kvplug.transfer.bench.cases import CASES, Case, Workload
-from vllm_kvplug.transfer.bench.timing import MIN_BYTES, alternate, speedups, verify
 from vllm_kvplug.transfer.select import copier_for
 
 CPU = torch.device("cpu")

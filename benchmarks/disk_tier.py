@@ -4,7 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.tier_table import ROUNDS, TOTAL_BYTES, table
-from vllm_kvplug.shm.tiering.bench import time_rounds
+from vllm_kvplug.cli.bench.tier_speed import time_rounds
 from vllm_kvplug.sizes import format_size
 
 COLUMNS = {

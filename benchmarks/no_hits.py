@@ -150,8 +150,8 @@ include 1; if not, server processes differ by that much on their own, and so may
 
 In a round, each of the three servers in turn answers the same {REQUESTS} concurrent requests to
 `/v1/chat/completions`, and the rounds go through every order of the servers. The first shape is
-one user message with the default lengths of `vllm bench serve`. The second is the worst case: a very
-short request with a new system prompt, for which a hybrid's prefill is cut twice.
+one user message with the default lengths of `vllm bench serve`. The second is the worst case: a
+very short request with a new system prompt, for which a hybrid's prefill is cut twice.
 The time includes waiting for the last store to end. kvplug is compared with the mean of the other
 two servers. Steps are those that run the model, from `--enable-logging-iteration-details`;
 concurrent requests share them. The last column counts the steps that one prompt's prefill is split

@@ -9,9 +9,9 @@ from pathlib import Path
 from benchmarks.spread import Spread
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.queries import Find, Match
-from vllm_kvplug.shm.allocator import slot_bytes
+from vllm_kvplug.rpc.protocol import Commit, Pin, Release, Reserve
 from vllm_kvplug.shm.pool import Pool
-from vllm_kvplug.shm.protocol import Commit, Pin, Release, Reserve
+from vllm_kvplug.shm.slots import slot_bytes
 
 PROMPT_CHUNKS = 31
 OBJECT_BYTES = 100_000
@@ -38,7 +38,7 @@ in 32 GiB, sampled after each request from the first eviction on."""
 def _store(session, chain, points):
     parts = list(range(len(session.scope.parts)))
     granted = session.handle(Reserve(chain, 0, points, parts))
-    session.handle(Commit(granted.ticket))
+    session.handle(Commit(granted.lease))
 
 
 class _FullPool:
@@ -62,7 +62,7 @@ class _FullPool:
             self._session.handle(Match(chain))
             self._session.handle(Find([point.key]))
             granted = self._session.handle(Pin(chain, 0, point.key, [0]))
-            self._session.handle(Release(getattr(granted, "ticket", 0)))
+            self._session.handle(Release(getattr(granted, "lease", 0)))
             self._store_next()
         return (time.process_time() - started) / (6 * rounds)
 

@@ -14,7 +14,7 @@ from tests.support.pools import PoolProcess
 from tests.support.rig.blueprint import HYBRID, Blueprint, Layer, tokens
 from tests.support.rig.engine import Engine
 from vllm_kvplug.prefix import keys
-from vllm_kvplug.shm.protocol import Commit, Reserve
+from vllm_kvplug.rpc.protocol import Commit, Reserve
 
 PROMPT_TOKENS = 131_072
 CHUNK_TOKENS = 256
@@ -38,7 +38,7 @@ def _fill(pool, scope):
     client, rng = pool.client(scope), random.Random(0)
     for _ in range(OBJECTS // 500):
         chain = [bytes(32), *(rng.randbytes(32) for _ in range(500))]
-        client.call(Commit(client.call(Reserve(chain, 0, [], [0])).ticket))
+        client.call(Commit(client.call(Reserve(chain, 0, [], [0])).lease))
     assert pool.stats().entries >= OBJECTS
 
 

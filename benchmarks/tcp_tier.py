@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks.tier_table import ROUNDS, TOTAL_BYTES, table
-from vllm_kvplug.shm.tiering.bench_peer import time_rounds
+from vllm_kvplug.cli.bench.peer_speed import time_rounds
 from vllm_kvplug.sizes import format_size
 
 URL = "tcp://127.0.0.1:0"

@@ -9,7 +9,7 @@ pytest=(.venv/bin/python -m pytest -p pytest_timeout -p no:cacheprovider tests/n
 # The guest is emulated and cannot keep bytecode, so compile what it will import here.
 unset PYTHONDONTWRITEBYTECODE
 .venv/bin/python -m compileall -q vllm_kvplug
-.venv/bin/python -c 'import dlslime, mooncake.store, vllm_kvplug.cli.main, vllm_kvplug.shm.service'
+.venv/bin/python -c 'import dlslime, mooncake.store, vllm_kvplug.cli.main, vllm_kvplug.daemon.service'
 "${pytest[@]}" --collect-only > /dev/null
 
 exec scripts/softroce.sh "${pytest[@]}" "$@"

@@ -14,8 +14,8 @@ import yaml
 
 from tests.support.commands import options_of
 from tests.support.metrics import pool_samples, vllm_samples
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.headroom import choose_pool_bytes
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.daemon.headroom import choose_pool_bytes
 from vllm_kvplug.sizes import parse_size
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

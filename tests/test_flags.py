@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.pools import KVPLUG
-from vllm_kvplug.settings import Settings
+from vllm_kvplug.config.settings import Settings
 
 PRINT_WORDS = [sys.executable, "-c", "import json, sys; print(json.dumps(sys.argv[1:]))"]
 AWKWARD = """my  'kv' "files" *?[a-z] +(x) $HOME `id` \\ {a,b} ; é 缓存"""

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.config.toml_file import MAX_CONFIG_BYTES
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.entries import PointKind
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.toml_file import MAX_CONFIG_BYTES
 
 GIB = 1 << 30
 TOML = '# café\n\npool_size = "2GiB"\ngeometry = "k3.toml"\nstorage = ["lmcache+fs:///kv"]\n'

@@ -10,11 +10,11 @@ from tests.support.commands import free_address, kvplug
 from tests.support.dict_tier import DictTier
 from tests.support.pools import NEWER_KVPLUG, PoolProcess, wait_until
 from tests.support.prompts import HYBRID, Prompt
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.doctor import examine, host, tiers, versions
 from vllm_kvplug.prefix.queries import Match
-from vllm_kvplug.settings import Settings
 from vllm_kvplug.shm.memory import create_memory
-from vllm_kvplug.storage.remote.verbs import VerbsPort
+from vllm_kvplug.storage.verbs import VerbsPort
 
 SECRET = "a dummy secret for peers"
 PORT = VerbsPort("mlx5_0", 1, "ib", 400)

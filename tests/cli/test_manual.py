@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.metrics import pool_samples, vllm_samples
-from vllm_kvplug import settings, toml_file
-from vllm_kvplug.settings import Settings
+from vllm_kvplug.config import settings, toml_file
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.shm import limits
 from vllm_kvplug.sizes import parse_size
 
@@ -29,7 +29,7 @@ def test_the_stated_limits_are_the_real_ones():
     stated = re.findall(r"\| (\d.*) \|$", OPERATIONS.partition("## Limits")[2], re.MULTILINE)
     assert list(map(parse_size, stated)) == [
         *(limits.MAX_MESSAGE_BYTES, limits.MAX_KEYS, limits.MAX_SLOTS, limits.MAX_OBJECT_BYTES),
-        *(limits.MAX_PARTS, limits.MAX_NAME_CHARACTERS, limits.MAX_CONNECTIONS, limits.MAX_TICKETS),
+        *(limits.MAX_PARTS, limits.MAX_NAME_CHARACTERS, limits.MAX_CONNECTIONS, limits.MAX_LEASES),
         *(limits.MAX_WAITING_REQUESTS, toml_file.MAX_CONFIG_BYTES, settings.MAX_SOCKET_PATH_BYTES),
     ]
 

@@ -14,8 +14,8 @@ from tests.support.commands import free_address, kvplug, scrape
 from tests.support.pools import PoolProcess, kvplug_after
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from vllm_kvplug.prefix.queries import Match
+from vllm_kvplug.rpc.protocol import Commit, Release
 from vllm_kvplug.shm.pool import Pool
-from vllm_kvplug.shm.protocol import Commit, Release
 
 NAME = '[bold]../x"} 9\nkvplug_pool_entries 9\\\x1b[2J\u202e{{m}}'
 
@@ -25,8 +25,8 @@ def serve_requests(prompts, pool_bytes=64 << 20, parts=None, loads=False):
     session = pool.connect(HYBRID)
     for prompt in prompts:
         if prompt.found(session.handle)[1] and loads:
-            session.handle(Release(session.handle(prompt.pin()).ticket))
-        session.handle(Commit(session.handle(prompt.reserve(parts)).ticket))
+            session.handle(Release(session.handle(prompt.pin()).lease))
+        session.handle(Commit(session.handle(prompt.reserve(parts)).lease))
     return pool.stats().counters.advice()
 
 

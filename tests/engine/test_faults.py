@@ -12,7 +12,7 @@ from tests.support.forked_vllm import ForkedVllm
 from tests.support.pools import NEWER_KVPLUG, PoolProcess, wait_until
 from tests.support.vllm_server import RIGHT_GAP, connector_flags, tokens
 from vllm_kvplug.prefix.queries import Match
-from vllm_kvplug.shm.protocol import Commit, Pin, Release, Reserve
+from vllm_kvplug.rpc.protocol import Commit, Pin, Release, Reserve
 
 pytestmark = pytest.mark.engine
 

@@ -3,17 +3,17 @@
 import pytest
 
 from tests.support.model_configs import CONFIGS
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.models.catalog import bundled_text
 from vllm_kvplug.models.choose import choose_geometry
-from vllm_kvplug.projection.geometry import Group, GroupKind
-from vllm_kvplug.settings import Settings
+from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 
 _, K3_FILE = bundled_text("kimi-k3")
 
 
 def hybrid(block, dcp=1, **more):
-    return (*[Group(GroupKind.STATE, block)] * 3, Group(GroupKind.FULL, block * dcp, dcp, **more))
+    return (*[RecurrentState(block)] * 3, FullAttention(block * dcp, dcp, **more))
 
 
 K3_GROUPS = hybrid(1536, dcp=8)

@@ -10,11 +10,11 @@ import sys
 import pytest
 
 from tests.support.model_configs import CONFIGS
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.models.catalog import bundled
 from vllm_kvplug.models.choose import choose_geometry
-from vllm_kvplug.projection.geometry import Group, GroupKind
-from vllm_kvplug.settings import Settings
+from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 
 FP8 = "--kv-cache-dtype fp8"
 K3 = f"kimi-k3 --tp 8 --dcp 8 {FP8}"
@@ -97,7 +97,7 @@ def test_the_printed_command_holds_the_deployment_and_settings_that_parse(kvplug
 
 @pytest.mark.parametrize("chunk_tokens", [1540, 100_000])
 def test_an_invalid_geometry_gets_the_connectors_own_message(kvplug, chunk_tokens):
-    groups = [*[Group(GroupKind.STATE, 1536)] * 3, Group(GroupKind.FULL, 12_288, dcp=8)]
+    groups = [*[RecurrentState(1536)] * 3, FullAttention(12_288, dcp=8)]
     settings = Settings.parse({"chunk_tokens": chunk_tokens})
     with pytest.raises(GeometryError) as refused:
         choose_geometry(

@@ -5,8 +5,8 @@ import pytest
 from tests.network.doubles import ShelfSource
 from tests.support.clusters import SECRET
 from tests.support.records import Shelf
+from vllm_kvplug.storage.backends import open_tier
 from vllm_kvplug.storage.peer.listener import Listener
-from vllm_kvplug.storage.urls import open_tier
 
 
 @pytest.fixture(autouse=True)

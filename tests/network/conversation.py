@@ -6,7 +6,7 @@ from tests.support.clusters import wait_for_writes
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.queries import Fetch, Find, Match
-from vllm_kvplug.shm.protocol import Commit, Pin, Release, Reserve
+from vllm_kvplug.rpc.protocol import Commit, Pin, Release, Reserve
 
 WAIT_S = 60
 SCOPE = Scope("hybrid", 256, (Part("attention", 70_001), Part("state", 0)), needs_point=True)
@@ -38,7 +38,7 @@ def store(pool):
         for extent in slot.extents:
             start, size = extent.offset_bytes, extent.length_bytes
             client.memory.view[start : start + size], data = data[:size], data[size:]
-    client.call(Commit(granted.ticket))
+    client.call(Commit(granted.lease))
     wait_for_writes(pool)
 
 
@@ -63,5 +63,5 @@ def assert_resumes(pool, scheme):
             data = b"".join(view[e.offset_bytes :][: e.length_bytes] for e in slot.extents)
             assert data == _payload(key, slot)
             compared_bytes += len(data)
-        client.call(Release(granted.ticket))
+        client.call(Release(granted.lease))
     assert compared_bytes == 5 * 70_001 + 3 * 300_003 + 39_000

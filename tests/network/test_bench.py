@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from tests.support.pools import KVPLUG
+from vllm_kvplug.cli.bench.peer_speed import measure
 from vllm_kvplug.errors import TierError
-from vllm_kvplug.shm import peering
-from vllm_kvplug.shm.tiering.bench_peer import measure
+from vllm_kvplug.storage.peer import source as peering
 
 
 @pytest.mark.slow

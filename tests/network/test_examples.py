@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from vllm_kvplug.settings import Settings
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.storage.mooncake.tier import Options
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

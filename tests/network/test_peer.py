@@ -13,11 +13,11 @@ from tests.storage.network_backends import Peer
 from tests.support.pools import wait_until
 from tests.support.records import record_id
 from vllm_kvplug.errors import TierError
+from vllm_kvplug.rpc.blocking import Channel, deadline_in
 from vllm_kvplug.storage.peer import handshake
 from vllm_kvplug.storage.peer.protocol import MAX_BATCH, Done, Open, Pin, Pinned, Refused, Release
 from vllm_kvplug.storage.peer.rdma import runs
 from vllm_kvplug.storage.peer.tier import PeerTier
-from vllm_kvplug.storage.remote.channel import Channel, deadline_in
 
 WAIT_S = 30
 

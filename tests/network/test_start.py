@@ -8,8 +8,8 @@ import pytest
 from tests.support.clusters import loopback_namespace
 from tests.support.pools import PoolProcess
 from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.storage import verbs
 from vllm_kvplug.storage.peer.listener import Listener
-from vllm_kvplug.storage.remote import verbs
 
 WAIT_S = 30
 

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from tests.network.doubles import Cable
 from tests.support.pools import wait_until
 from vllm_kvplug.errors import ConfigError, TierError
+from vllm_kvplug.rpc.blocking import MAX_MESSAGE_BYTES, Channel, deadline_in
 from vllm_kvplug.storage.peer import handshake, protocol
 from vllm_kvplug.storage.peer import listener as listening
 from vllm_kvplug.storage.peer.handshake import GREETING, NONCE_BYTES, SECRET_VARIABLE
 from vllm_kvplug.storage.peer.protocol import MAX_BATCH, Exists, Pin, Pinned, Refused
-from vllm_kvplug.storage.remote.channel import MAX_MESSAGE_BYTES, Channel, deadline_in
 
 WAIT_S = 30
 OPENING_BYTES = len(GREETING) + NONCE_BYTES

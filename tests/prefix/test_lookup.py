@@ -8,10 +8,11 @@ from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.lookup import MAX_POINT_FETCHES, look_up
 from vllm_kvplug.prefix.queries import Fetched, Find, Found, Match, Matched
 from vllm_kvplug.prefix.shards import Schema, Shard
-from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
+from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 
 CHUNK = 16
-ATTENTION, STATE = Group(GroupKind.FULL, 32), Group(GroupKind.STATE, 32)
+ATTENTION, STATE = FullAttention(32), RecurrentState(32)
 
 
 def schema_of(*groups):

@@ -8,9 +8,10 @@ from vllm_kvplug.prefix.marks import ChatMarks, Mark
 from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
 from vllm_kvplug.prefix.requested import read_requested
 from vllm_kvplug.prefix.sampling import PATIENCE, SAMPLE_EVERY, KindSampler
-from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
+from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 
-FULL, STATE = Group(GroupKind.FULL, 768), Group(GroupKind.STATE, 768)
+FULL, STATE = FullAttention(768), RecurrentState(768)
 DENSE, HYBRID = Geometry((FULL,), 256), Geometry((STATE, FULL), 256)
 USER, REPLY = 1, 2
 MARKS = ChatMarks(Mark((REPLY,), 2), Mark((USER,), 2))

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from vllm_kvplug.prefix.weights import fingerprint
+from vllm_kvplug.connector.weights import fingerprint
 
 SIZES = {"embed_tokens.weight": 1 << 20, "norm": 64, "head": 300_000}
 SAMPLE_BYTES = 1 << 16

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from tests.support.caches import random_group
 from vllm_kvplug.errors import GeometryError
-from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
+from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.kinds import FullAttention, RecurrentState, SlidingWindow
 
-ATTENTION = Group(GroupKind.FULL, 12_288, dcp=8)
-STATE = Group(GroupKind.STATE, 1_536)
+ATTENTION = FullAttention(12_288, dcp=8)
+STATE = RecurrentState(1_536)
 
 
 @pytest.mark.parametrize("chunk_tokens", [0, -1_536, 1_540, 1 << 40])
@@ -25,7 +26,7 @@ def test_a_chunk_must_hold_whole_rounds_of_the_interleave():
 
 
 def test_an_opaque_block_is_never_split():
-    opaque = Group(GroupKind.FULL, 544, opaque=True)
+    opaque = FullAttention(544, opaque=True)
     assert Geometry.of([opaque]).chunk_tokens == 544
     with pytest.raises(GeometryError, match="opaque"):
         Geometry.of([opaque], 272)
@@ -39,7 +40,7 @@ def test_an_opaque_block_is_never_split():
         [ATTENTION, replace(STATE, tokens_per_block=0)],
         [ATTENTION, replace(STATE, dcp=8)],
         [replace(ATTENTION, dcp=7)],
-        [Group(GroupKind.WINDOW, 16)],
+        [SlidingWindow(16)],
     ],
 )
 @pytest.mark.parametrize("chunk_tokens", [None, 1_536])
@@ -57,20 +58,20 @@ def test_a_chunk_is_the_same_rows_on_every_rank_or_is_refused_with_one_that_is(r
     except GeometryError as error:
         geometry = Geometry.of(groups, int(re.search(r"=(\d+) works", str(error))[1]))
     for group in groups:
-        if group.kind is GroupKind.FULL:
+        if group.in_chunks:
             spans = [geometry.chunk_span(depth) for depth in (1, 2, 3)]
-            rows = {group.rows_in(span, rank) for span in spans for rank in range(group.dcp)}
+            rows = {len(group.rows(span, rank)) for span in spans for rank in range(group.dcp)}
             assert len(rows) == 1
 
 
 @pytest.mark.parametrize(
     ("group", "position", "tokens"),
     [
-        (Group(GroupKind.FULL, 640), 3_019, range(2_816, 3_019)),
-        (Group(GroupKind.FULL, 640), 3_072, range(0)),
-        (Group(GroupKind.WINDOW, 16, window_tokens=100), 3_019, range(2_912, 3_019)),
-        (Group(GroupKind.WINDOW, 16, window_tokens=100), 40, range(40)),
-        (Group(GroupKind.STATE, 640), 1_280, range(1_279, 1_280)),
+        (FullAttention(640), 3_019, range(2_816, 3_019)),
+        (FullAttention(640), 3_072, range(0)),
+        (SlidingWindow(16, window_tokens=100), 3_019, range(2_912, 3_019)),
+        (SlidingWindow(16, window_tokens=100), 40, range(40)),
+        (RecurrentState(640), 1_280, range(1_279, 1_280)),
     ],
 )
 def test_a_resume_point_holds_the_tail_whole_window_blocks_and_the_state(group, position, tokens):

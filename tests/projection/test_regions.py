@@ -5,12 +5,13 @@ from hypothesis import strategies as st
 
 from tests.support.caches import UNUSED, RandomCache
 from vllm_kvplug.errors import GeometryError
-from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
+from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.projection.regions import Projector, Region, Span
 
-K3_ATTENTION = Group(GroupKind.FULL, 12_288, dcp=8)
-K3_STATE = Group(GroupKind.STATE, 1_536)
+K3_ATTENTION = FullAttention(12_288, dcp=8)
+K3_STATE = RecurrentState(1_536)
 seeded = settings(max_examples=300, derandomize=True, database=None, deadline=None)
 
 
@@ -75,19 +76,19 @@ def test_a_chunk_equal_to_the_block_is_the_engines_own_blocks_whole():
 
 
 def test_nothing_past_the_admitted_tokens_is_written():
-    region = projector(Group(GroupKind.FULL, 16)).project([4, 3, 2, 1], range(192), only=range(64))
+    region = projector(FullAttention(16)).project([4, 3, 2, 1], range(192), only=range(64))
     assert region == Region(tuple(Span(4 - n, 0, 16 * n, 16) for n in range(4)), 192)
 
 
 def test_nothing_below_a_local_hit_is_written():
     table = [0] * 926 + [5, 6]
     only = range(14_816, 20_000)
-    region = projector(Group(GroupKind.FULL, 16)).project(table, range(14_592, 14_848), only)
+    region = projector(FullAttention(16)).project(table, range(14_592, 14_848), only)
     assert region == Region((Span(5, 0, 224, 16), Span(6, 0, 240, 16)), 256)
 
 
 def test_a_block_covers_all_of_its_kernel_blocks():
-    region = projector(Group(GroupKind.FULL, 544), rows_per_page=32).project([2], range(544))
+    region = projector(FullAttention(544), rows_per_page=32).project([2], range(544))
     assert region.spans == tuple(Span(34 + n, 0, 32 * n, 32) for n in range(17))
 
 
@@ -114,7 +115,7 @@ def test_a_negative_or_reversed_range_is_refused(tokens, only):
 )
 def test_a_range_that_splits_a_compressed_row_is_refused(stored, only):
     with pytest.raises(GeometryError, match="split a row"):
-        projector(Group(GroupKind.FULL, 16, tokens_per_row=4)).project([1], stored, only)
+        projector(FullAttention(16, tokens_per_row=4)).project([1], stored, only)
 
 
 def test_two_states_cannot_share_a_slot():

@@ -135,7 +135,7 @@ def test_kimi_k3_resumes_a_chat_inside_its_12288_token_block(own_pool, start, ho
 
 def test_a_state_that_is_not_set_aside_is_caught(start, monkeypatch):
     engine = start(CHAT.but(layers=(STATE, ATTENTION)))
-    monkeypatch.setattr("vllm_kvplug.transfer.mover.copy_page", lambda *_: None)
+    monkeypatch.setattr("vllm_kvplug.connector.mover.copy_page", lambda *_: None)
     run_with_late_stores(engine, prompt := render(first_turn(0)), 5)
     engine.forget()
     job = engine.submit(prompt)

@@ -14,7 +14,7 @@ import torch
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.projection.regions import Region, Span
 from vllm_kvplug.shm.memory import create_memory
-from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.shm.slots import Extent
 from vllm_kvplug.transfer.copier import Copy
 from vllm_kvplug.transfer.select import copier_for
 

@@ -80,7 +80,7 @@ def test_a_stale_state_is_caught(caught, monkeypatch):
 
 
 def test_a_state_that_is_set_aside_too_late_is_caught(caught, monkeypatch):
-    from vllm_kvplug.transfer import mover
+    from vllm_kvplug.connector import mover
 
     copy_page, store, late = mover.copy_page, mover.Mover._store, []
 
@@ -114,7 +114,7 @@ def test_a_leaked_block_is_caught(caught, monkeypatch):
 
 
 def test_a_leaked_slot_is_caught(caught, monkeypatch):
-    from vllm_kvplug.shm.protocol import NO_TICKET, Commit
+    from vllm_kvplug.rpc.protocol import NO_LEASE, Commit
 
-    monkeypatch.setattr("vllm_kvplug.transfer.mover.Commit", lambda _: Commit(NO_TICKET))
+    monkeypatch.setattr("vllm_kvplug.connector.mover.Commit", lambda _: Commit(NO_LEASE))
     caught("dense", "slots are still held", requests=5)

@@ -1,9 +1,9 @@
 import itertools
 import random
 
-from vllm_kvplug.shm.allocator import MAX_EXTENTS, Allocator, record_extents
+from vllm_kvplug.shm.allocator import MAX_EXTENTS, Allocator
 from vllm_kvplug.shm.memory import PAGE_BYTES, SEGMENT_BYTES
-from vllm_kvplug.storage.record import HEADER_BYTES
+from vllm_kvplug.shm.slots import HEADER_BYTES, record_extents
 
 
 def test_records_are_aligned_disjoint_and_within_a_segment_under_churn():

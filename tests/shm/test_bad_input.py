@@ -15,9 +15,8 @@ from tests.support.prompts import DENSE, HYBRID, Prompt
 from vllm_kvplug.errors import ConfigError, PoolError
 from vllm_kvplug.prefix.entries import Part, Point, PointKind
 from vllm_kvplug.prefix.queries import Fetch, Find, Match
-from vllm_kvplug.shm import limits
-from vllm_kvplug.shm.pool import Pool
-from vllm_kvplug.shm.protocol import (
+from vllm_kvplug.rpc.frames import HEADER
+from vllm_kvplug.rpc.protocol import (
     PROTOCOL_VERSION,
     Commit,
     Done,
@@ -32,7 +31,8 @@ from vllm_kvplug.shm.protocol import (
     Stats,
     Welcome,
 )
-from vllm_kvplug.shm.wire import HEADER
+from vllm_kvplug.shm import limits
+from vllm_kvplug.shm.pool import Pool
 
 PROMPT = Prompt.numbered(1)
 fuzz = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -159,13 +159,13 @@ def test_lookups_that_pile_up_behind_a_silent_tier_are_refused():
 
 
 @pytest.mark.slow
-def test_a_client_cannot_end_the_ticket_of_another(pool):
+def test_a_client_cannot_end_the_lease_of_another(pool):
     prompt = Prompt.numbered(7)
     with Raw(pool) as owner, Raw(pool) as other:
-        ticket = owner.call(prompt.reserve()).ticket
-        assert all(isinstance(other.call(end(ticket)), Refused) for end in (Commit, Release))
+        lease = owner.call(prompt.reserve()).lease
+        assert all(isinstance(other.call(end(lease)), Refused) for end in (Commit, Release))
         assert other.call(prompt.pin()) == Missing()
-        assert owner.call(Release(ticket)) == Done()
+        assert owner.call(Release(lease)) == Done()
 
 
 @pytest.mark.slow
@@ -258,6 +258,6 @@ def test_well_formed_nonsense_leaves_the_index_sound(steps):
     session = pool.connect(HYBRID)
     for request, commit in steps:
         if isinstance(reply := session.handle(request), Granted) and commit:
-            session.handle(Commit(reply.ticket))
+            session.handle(Commit(reply.lease))
     session.close()
     assert len(pool.connect(DENSE).handle(Prompt.numbered(1, 10, DENSE).reserve()).chunks) == 20

@@ -11,16 +11,16 @@ from vllm_kvplug.models.plan import Plan
 from vllm_kvplug.models.replay import replay
 from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.rpc.protocol import Commit
 from vllm_kvplug.shm.eviction import LeastRecentlyUsed
 from vllm_kvplug.shm.pool import Pool
-from vllm_kvplug.shm.protocol import Commit
 
 POOL_BYTES = 8 << 20
 """About 20 hybrid prompts of four chunks, or 128 dense ones."""
 
 
 def store(session, prompt):
-    session.handle(Commit(session.handle(prompt.reserve()).ticket))
+    session.handle(Commit(session.handle(prompt.reserve()).lease))
 
 
 def serve(session, prompt):

@@ -15,7 +15,7 @@ from tests.support.pools import PoolProcess, kvplug_after, wait_until
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.queries import Match
-from vllm_kvplug.shm.protocol import Commit, Missing, Release, Reserve, Stats
+from vllm_kvplug.rpc.protocol import Commit, Missing, Release, Reserve, Stats
 
 pytestmark = pytest.mark.slow
 
@@ -24,8 +24,8 @@ PROMPT = Prompt.numbered(1)
 HOLDER = """
 import os, sys
 from tests.support.prompts import HYBRID, Prompt
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.client import PoolClient
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.client.pool import PoolClient
 
 client = PoolClient(Settings(sys.argv[1], pool_timeout=60), HYBRID, map_memory=True)
 start = client.call(Prompt.numbered(1).reserve()).chunks[0].extents[0].offset_bytes
@@ -85,10 +85,10 @@ def test_a_dead_writers_slots_never_reach_a_tier():
     with closing(TieredPool(tier := DictTier())) as pool:
         dying, other_rank = pool.talker(HYBRID), pool.talker(HYBRID)
         assert dying.call(PROMPT.reserve([0, 1])).chunks
-        other_rank.call(Commit(other_rank.call(PROMPT.reserve([0, 2])).ticket))
+        other_rank.call(Commit(other_rank.call(PROMPT.reserve([0, 2])).lease))
         dying.close()
         finished = Prompt.numbered(2)
-        other_rank.call(Commit(other_rank.call(finished.reserve()).ticket))
+        other_rank.call(Commit(other_rank.call(finished.reserve()).lease))
         pool.drain()
     assert {id.key for id in tier.stored} == {*finished.chain[1:], finished.point.key}
 
@@ -103,7 +103,7 @@ def test_a_pool_whose_log_is_on_a_full_disk_carries_on():
 def test_a_store_given_up_on_one_rank_is_absent_until_it_is_repeated(pool):
     first, second = pool.client(HYBRID), pool.client(HYBRID)
     PROMPT.store(first, [0, 1])
-    second.call(Release(second.call(PROMPT.reserve([0, 2])).ticket))
+    second.call(Release(second.call(PROMPT.reserve([0, 2])).lease))
     assert not PROMPT.load(first)
     PROMPT.store(second, [0, 2])
     assert PROMPT.load(first)
@@ -139,7 +139,7 @@ def test_a_load_does_not_wait_for_open_stores(pool):
 def test_a_frozen_pool_costs_one_deadline_and_its_entries_return(pool):
     PROMPT.store(pool.client(HYBRID))
     client = pool.client(HYBRID)
-    ticket = client.call(PROMPT.pin()).ticket
+    lease = client.call(PROMPT.pin()).lease
     pool.freeze()
     with pytest.raises(PoolError):
         client.call(Match(PROMPT.chain), timeout_s=0.1)
@@ -149,8 +149,8 @@ def test_a_frozen_pool_costs_one_deadline_and_its_entries_return(pool):
 
     pool.thaw()
     wait_until(lambda: answers(client))
-    with pytest.raises(PoolError, match="no such ticket"):
-        client.call(Release(ticket))
+    with pytest.raises(PoolError, match="no such lease"):
+        client.call(Release(lease))
     assert PROMPT.load(client)
     wait_until(lambda: pool.stats().pinned_slots == 0)
 
@@ -188,13 +188,13 @@ def test_a_cancelled_reservation_is_given_back(pool, answered):
     wait_until(lambda: client.call(Stats()).stats.used_bytes == 0)
 
 
-def test_a_ticket_and_memory_of_a_dead_pool_mean_nothing_to_the_next(pool):
+def test_a_lease_and_memory_of_a_dead_pool_mean_nothing_to_the_next(pool):
     client = pool.client(HYBRID)
     granted, old_memory = client.call(PROMPT.reserve()), client.memory
     pool.restart()
     assert client.call(Reserve(PROMPT.chain, 0, [], [0])).chunks
-    with pytest.raises(PoolError, match="no such ticket"):
-        client.call(Commit(granted.ticket))
+    with pytest.raises(PoolError, match="no such lease"):
+        client.call(Commit(granted.lease))
     assert client.memory is not old_memory
     assert PROMPT.found(client.call) == (0, False)
 

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from vllm_kvplug.daemon.headroom import available_bytes, choose_pool_bytes
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.shm.headroom import available_bytes, choose_pool_bytes
 from vllm_kvplug.sizes import parse_size
 
 GIB = 1 << 30

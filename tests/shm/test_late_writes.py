@@ -11,10 +11,10 @@ import pytest
 from tests.support.pools import KVPLUG, PoolProcess, kvplug_after, wait_until
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from tests.support.switchboard import Switchboard
+from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.queries import Match
-from vllm_kvplug.shm.client import PoolClient
-from vllm_kvplug.shm.protocol import Commit
+from vllm_kvplug.rpc.protocol import Commit
 
 pytestmark = pytest.mark.slow
 
@@ -24,8 +24,8 @@ IN_A_CONTAINER = ("unshare", "--map-current-user", "--pid", "--kill-child")
 WORKER = """
 import os, select, socket, sys
 from tests.support.prompts import DENSE, HYBRID, Prompt
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.client import PoolClient
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.client.pool import PoolClient
 
 client = PoolClient(Settings(sys.argv[1], pool_timeout=60), HYBRID, map_memory=True)
 Prompt.numbered(2).store(client)
@@ -80,7 +80,7 @@ def test_slots_are_reused_only_once_their_writers_process_is_gone(place):
 
 
 def test_without_pidfds_a_timer_frees_a_lost_writers_slots():
-    soon = kvplug_after("import vllm_kvplug.shm.lifeline as lifeline; lifeline.UNWATCHED_S = 0.1")
+    soon = kvplug_after("import vllm_kvplug.rpc.lifeline as lifeline; lifeline.UNWATCHED_S = 0.1")
     with PoolProcess(command=soon) as pool, cut_off_worker(pool, NO_PIDFDS):
         wait_until(lambda: pool.stats().reserved_slots == 0, timeout_s=30)
 
@@ -116,12 +116,12 @@ def test_a_live_client_whose_connection_is_cut_keeps_its_slots_until_it_notices(
     with Switchboard() as board:
         board.pool = pool
         client = PoolClient(pool.settings_with(socket=board.socket), HYBRID, map_memory=True)
-        ticket = client.call(PROMPT.reserve()).ticket
+        lease = client.call(PROMPT.reserve()).lease
         board.trip(Match, cut)
         client.send(Match(PROMPT.chain))
         wait_until(lambda: pool.stats().clients == 0)
         assert pool.stats().reserved_slots == 7
         with pytest.raises(PoolError):
-            client.call(Commit(ticket))
+            client.call(Commit(lease))
         wait_until(lambda: pool.stats().reserved_slots == 0, timeout_s=30)
         client.close()

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from tests.support.prompts import DENSE, HYBRID, Prompt
-from vllm_kvplug.shm.allocator import record_extents
+from vllm_kvplug.rpc.protocol import Commit, Done, Granted, Release
 from vllm_kvplug.shm.pool import Pool
-from vllm_kvplug.shm.protocol import Commit, Done, Granted, Release
+from vllm_kvplug.shm.slots import record_extents
 
 POOL_BYTES = 800 << 10
 SCOPES = (HYBRID, HYBRID, DENSE, DENSE)
@@ -50,7 +50,7 @@ class LifeCycle(RuleBasedStateMachine):
         session, prompt, granted = self.reservations.pop(pick % len(self.reservations))
         if commit:
             prompt.write(self.view, granted)
-        assert session.handle((Commit if commit else Release)(granted.ticket)) == Done()
+        assert session.handle((Commit if commit else Release)(granted.lease)) == Done()
 
     @precondition(lambda self: self.prompts)
     @rule(pick=picks)
@@ -73,7 +73,7 @@ class LifeCycle(RuleBasedStateMachine):
     @rule(pick=picks)
     def unpin(self, pick):
         session, _, granted = self.pins.pop(pick % len(self.pins))
-        assert session.handle(Release(granted.ticket)) == Done()
+        assert session.handle(Release(granted.lease)) == Done()
 
     @rule(client=clients)
     def die(self, client):
@@ -87,7 +87,7 @@ class LifeCycle(RuleBasedStateMachine):
         assert all(prompt.is_right(self.view, granted) for _, prompt, granted in self.pins)
 
     @invariant()
-    def tickets_and_bytes_add_up(self):
+    def leases_and_bytes_add_up(self):
         stats, trees = self.pool.stats(), self.pool.store.trees.values()
         assert stats.pinned_slots == sum(len(g.chunks + g.points) for *_, g in self.pins)
         assert stats.reserved_slots == sum(len(g.chunks + g.points) for *_, g in self.reservations)

@@ -9,10 +9,10 @@ import pytest
 from tests.support.pools import PoolProcess, kvplug_after, wait_until
 from tests.support.prompts import HYBRID, Prompt
 from tests.support.switchboard import Switchboard
+from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.queries import Find, Match
-from vllm_kvplug.shm.client import PoolClient
-from vllm_kvplug.shm.protocol import Commit, Hello
+from vllm_kvplug.rpc.protocol import Commit, Hello
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +42,7 @@ def is_refused(client):
 
 
 def test_a_lookup_that_fails_on_its_way_to_the_tiers_is_refused():
-    buggy = kvplug_after("from vllm_kvplug.shm.tiering import Tiering; del Tiering._find")
+    buggy = kvplug_after("from vllm_kvplug.storage.manager import Tiering; del Tiering._find")
     secret = {"KVPLUG_PEER_SECRET": "a dummy secret for peers"}
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
@@ -66,7 +66,7 @@ def test_lookups_come_back_after_a_lost_reply(board, map_memory):
 
 
 def test_lookups_come_back_after_a_lost_greeting(board, monkeypatch):
-    monkeypatch.setattr("vllm_kvplug.shm.client._GREETING_S", 0.0)
+    monkeypatch.setattr("vllm_kvplug.client.pool._GREETING_S", 0.0)
     lost = board.trip(Hello, lambda: None, deliver=False)
     with impatient_client(board) as client:
         client.connect()
@@ -79,7 +79,7 @@ def test_a_scheduler_gives_up_its_pins_to_reconnect(board, pool):
     PROMPT.store(pool.client(HYBRID))
     with impatient_client(board) as client:
         pin = client.send(PROMPT.pin())
-        assert pin.result(60).ticket
+        assert pin.result(60).lease
         board.trip(Find, lambda: None, deliver=False)
         client.send(Find([]))
         wait_until(lambda: is_refused(client))
@@ -90,12 +90,12 @@ def test_a_scheduler_gives_up_its_pins_to_reconnect(board, pool):
 
 
 def test_a_writer_keeps_a_stalled_connection_for_its_slots(board, pool, monkeypatch):
-    monkeypatch.setattr("vllm_kvplug.shm.client._STALL_S", 0.0)
+    monkeypatch.setattr("vllm_kvplug.client.pool._STALL_S", 0.0)
     with impatient_client(board, map_memory=True) as client:
         granted = client.send(PROMPT.reserve()).result(60)
         board.trip(Find, lambda: None, deliver=False)
         client.send(Find([]))
         wait_until(lambda: is_refused(client))
         PROMPT.write(client.memory.view, granted)
-        client.call(Commit(granted.ticket), timeout_s=60)
+        client.call(Commit(granted.lease), timeout_s=60)
     assert PROMPT.load(pool.client(HYBRID))

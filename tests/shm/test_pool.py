@@ -9,12 +9,8 @@ from msgspec.structs import replace
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from vllm_kvplug.prefix.entries import Part, PointKind, Scope
 from vllm_kvplug.prefix.queries import Match
-from vllm_kvplug.shm import limits
-from vllm_kvplug.shm.allocator import slot_bytes
-from vllm_kvplug.shm.eviction import LeastRecentlyUsed
-from vllm_kvplug.shm.pool import Pool
-from vllm_kvplug.shm.protocol import (
-    NO_TICKET,
+from vllm_kvplug.rpc.protocol import (
+    NO_LEASE,
     Changes,
     Commit,
     Done,
@@ -25,6 +21,10 @@ from vllm_kvplug.shm.protocol import (
     Reserve,
     Watch,
 )
+from vllm_kvplug.shm import limits
+from vllm_kvplug.shm.eviction import LeastRecentlyUsed
+from vllm_kvplug.shm.pool import Pool
+from vllm_kvplug.shm.slots import slot_bytes
 
 MAMBA = Scope("mamba", 16, (Part("state", 0),), True)
 
@@ -40,7 +40,7 @@ def dense(number, chunks=4):
 
 def store(session, prompt, parts=None, skip_chunks=0):
     granted = session.handle(prompt.reserve(parts, skip_chunks))
-    assert session.handle(Commit(granted.ticket)) == Done()
+    assert session.handle(Commit(granted.lease)) == Done()
     return granted
 
 
@@ -53,7 +53,7 @@ def test_an_entry_is_readable_only_when_every_rank_has_committed():
     first, second = pool.connect(HYBRID), pool.connect(HYBRID)
     granted = first.handle(prompt.reserve([0, 1]))
     assert prompt.found(second.handle) == (0, False)
-    first.handle(Commit(granted.ticket))
+    first.handle(Commit(granted.lease))
     assert prompt.found(second.handle) == (4, False)
     assert second.handle(prompt.pin([0, 1])) == Missing()
     store(second, prompt, [0, 2])
@@ -86,7 +86,7 @@ def test_scopes_share_entries_whatever_their_model_is_called_and_only_then():
 
 def test_nothing_is_granted_beyond_a_gap():
     pool, session = dense_pool(8)
-    assert session.handle(dense(1).reserve(skip_chunks=2)) == Granted(NO_TICKET, [], [])
+    assert session.handle(dense(1).reserve(skip_chunks=2)) == Granted(NO_LEASE, [], [])
     session.close()
     assert not pool.store.trees
 
@@ -150,20 +150,20 @@ def test_chunks_below_a_failed_store_go_first_unless_it_is_repeated(repaired):
     store(session, dense(1))
     failing = session.handle(dense(2, chunks=2).reserve())
     store(session, dense(2), skip_chunks=2)
-    session.handle(Release(failing.ticket))
+    session.handle(Release(failing.lease))
     if repaired:
         store(session, dense(2, chunks=2))
     store(session, dense(3))
     assert chunks_of(session, dense(1), dense(2)) == ([0, 4] if repaired else [4, 0])
 
 
-def test_a_session_cannot_end_the_tickets_of_another_or_commit_a_pin():
+def test_a_session_cannot_end_the_leases_of_another_or_commit_a_pin():
     pool, session = dense_pool(8)
-    ticket = session.handle(dense(1).reserve()).ticket
-    for request in (Commit(ticket), Release(ticket)):
+    lease = session.handle(dense(1).reserve()).lease
+    for request in (Commit(lease), Release(lease)):
         assert isinstance(pool.connect(DENSE).handle(request), Refused)
-    assert session.handle(Commit(ticket)) == Done()
-    assert isinstance(session.handle(Commit(session.handle(dense(1).pin()).ticket)), Refused)
+    assert session.handle(Commit(lease)) == Done()
+    assert isinstance(session.handle(Commit(session.handle(dense(1).pin()).lease)), Refused)
     assert pool.stats().pinned_slots == 8
 
 
@@ -200,7 +200,7 @@ def test_a_prompt_of_ten_million_tokens_is_stored_loaded_and_dropped():
     chain = [depth.to_bytes(32) for depth in range(10_000_000 // 256 + 1)]
     blocks_before = sys.getallocatedblocks()
     session = Pool(1 << 30).connect(replace(DENSE, chunk_tokens=256, parts=DENSE.parts[:1]))
-    session.handle(Commit(session.handle(Reserve(chain, 0, [], [0])).ticket))
+    session.handle(Commit(session.handle(Reserve(chain, 0, [], [0])).lease))
     assert len(session.handle(Prompt(DENSE, chain, None).pin([0])).chunks) == 39_062
     del session
     gc.collect()
@@ -245,10 +245,10 @@ def test_a_watch_reports_its_own_scopes_chunks_once(monkeypatch):
     assert [watcher.handle(Watch()).overflowed for _ in range(2)] == [True, False]
 
 
-def test_tickets_are_limited_for_each_session():
+def test_leases_are_limited_for_each_session():
     pool, session = dense_pool(4)
     store(session, dense(1))
     pin = dense(1).pin()
-    replies = [session.handle(pin) for _ in range(limits.MAX_TICKETS + 1)]
+    replies = [session.handle(pin) for _ in range(limits.MAX_LEASES + 1)]
     assert [type(reply) for reply in replies[-2:]] == [Granted, Refused]
     assert isinstance(pool.connect(DENSE).handle(pin), Granted)

@@ -12,10 +12,10 @@ import pytest
 
 from tests.support.pools import KVPLUG, NEWER_KVPLUG, PoolProcess, kvplug_after, wait_until
 from tests.support.prompts import HYBRID, Prompt
+from vllm_kvplug.client.admin import stop_pool
+from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.errors import ConfigError, PoolError
-from vllm_kvplug.shm.client import PoolClient
-from vllm_kvplug.shm.control import stop_pool
-from vllm_kvplug.shm.protocol import Stats
+from vllm_kvplug.rpc.protocol import Stats
 
 pytestmark = pytest.mark.slow
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -24,9 +24,9 @@ NOBODY = 65534
 PROMPT = Prompt.numbered(1)
 ENGINE = """
 import sys
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.client import PoolClient
-from vllm_kvplug.shm.protocol import Stats
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.client.pool import PoolClient
+from vllm_kvplug.rpc.protocol import Stats
 
 client = PoolClient(Settings(sys.argv[1], pool_size=1 << 22, pool_timeout=60), None)
 sys.stdin.readline()
@@ -71,7 +71,7 @@ def test_a_started_pool_takes_nothing_from_the_engine(place, monkeypatch):
 
 def test_a_started_pool_exits_only_once_it_has_been_idle(place):
     impatient = place.folder / "kvplug"
-    prelude = "import vllm_kvplug.shm.launch as launch; launch.IDLE_EXIT_S = 2"
+    prelude = "import vllm_kvplug.client.launch as launch; launch.IDLE_EXIT_S = 2"
     impatient.write_text(f"#!{sys.executable}\n{kvplug_after(prelude)[2]}")
     impatient.chmod(0o700)
     client = autostart(place, pool_command=impatient)
@@ -185,7 +185,7 @@ def test_memory_is_faulted_in_ahead_and_then_the_pool_sleeps(pool):
 
 def test_a_pool_whose_memory_runs_short_keeps_to_what_it_got():
     prelude = (
-        "import vllm_kvplug.shm.service as service\n"
+        "import vllm_kvplug.daemon.service as service\n"
         "service.available_bytes = iter([1 << 40, 1 << 40, 0]).__next__"
     )
     with PoolProcess(size="1GiB", command=kvplug_after(prelude)) as pool:

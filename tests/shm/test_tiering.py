@@ -13,8 +13,9 @@ from tests.support.dict_tier import DictTier, TieredPool
 from tests.support.pools import wait_until
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.queries import Fetch, Match
-from vllm_kvplug.shm.protocol import Commit, Reserve
-from vllm_kvplug.shm.tiering import link, loader, writer
+from vllm_kvplug.rpc.protocol import Commit, Reserve
+from vllm_kvplug.storage import health as link
+from vllm_kvplug.storage import loader, writer
 from vllm_kvplug.storage.tier import RecordId
 
 TOKENS = prompt("conversation", 3000)
@@ -248,7 +249,7 @@ def test_slots_that_a_writer_left_half_filled_never_reach_a_tier(pool_on):
     dying, other = pool.talker(), pool.talker()
     keys = dying.chain(TOKENS).keys(3000)
     first_rank, second_rank = (dying.call(Reserve(keys, 0, [], parts)) for parts in ([0], [2]))
-    dying.call(Commit(first_rank.ticket))
+    dying.call(Commit(first_rank.lease))
     assert len(second_rank.chunks) == 9
     dying.close()
     other.store(tokens := prompt("other", 1000))

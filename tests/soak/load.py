@@ -7,10 +7,10 @@ import random
 import time
 
 from tests.support.prompts import DENSE, HYBRID, Prompt
+from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.queries import Fetch, Find, Match
-from vllm_kvplug.shm.client import PoolClient
-from vllm_kvplug.shm.protocol import Commit, Granted, Release, Watch
+from vllm_kvplug.rpc.protocol import Commit, Granted, Release, Watch
 
 PAUSE_S = 0.03
 TIER_WAIT_S = 0.5
@@ -71,10 +71,10 @@ class Lane:
             view[start] ^= 0xFF  # Not right by chance, if the slot last held the same object.
         self._hold(granted)
         if self.rng.random() < 0.05:
-            self._call(Release(granted.ticket))
+            self._call(Release(granted.lease))
             return
         prompt.write(view, granted)
-        self._call(Commit(granted.ticket))
+        self._call(Commit(granted.lease))
         self.tally.stores += bool(granted.chunks or granted.points)
 
     def load(self, prompt):
@@ -92,7 +92,7 @@ class Lane:
         whole = len(depths) == len(prompt.chain) - 1 and bool(granted.points) == bool(prompt.point)
         # Stricter than an engine, which trusts bytes only once their release is answered.
         self.tally.wrong_loads += not (whole and prompt.is_right(view, granted))
-        self._call(Release(granted.ticket))
+        self._call(Release(granted.lease))
         self.tally.hits += 1
         self.tally.tier_hits += tier is not None
         slots = granted.chunks + granted.points

@@ -25,9 +25,9 @@ from tests.soak.load import Tally, run_client
 from tests.soak.starter import starter
 from tests.support.commands import free_address
 from tests.support.pools import KVPLUG, PoolProcess
+from vllm_kvplug.client.admin import read_stats
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.shm.control import read_stats
-from vllm_kvplug.shm.endpoint import log_path
+from vllm_kvplug.rpc.endpoint import log_path
 
 CLIENTS = 4
 POOL_SIZE = "12MiB"

@@ -5,8 +5,8 @@ import fcntl
 import shlex
 
 from tests.support.pools import KVPLUG, wait_until
+from vllm_kvplug.client.admin import stop_pool
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.shm.control import stop_pool
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.records import Shelf
-from vllm_kvplug.storage.urls import open_tier
+from vllm_kvplug.storage.backends import open_tier
 
 
 @pytest.fixture

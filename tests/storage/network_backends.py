@@ -9,8 +9,8 @@ from tests.support.records import record_id
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import derive_key
-from vllm_kvplug.shm.protocol import Commit, Reserve
-from vllm_kvplug.storage.record import HEADER_BYTES
+from vllm_kvplug.rpc.protocol import Commit, Reserve
+from vllm_kvplug.shm.slots import HEADER_BYTES
 
 
 def store_in_pool(pool, shelf, records):
@@ -24,7 +24,7 @@ def store_in_pool(pool, shelf, records):
         for extent in slot.extents:
             start, size = extent.offset_bytes, extent.length_bytes
             client.memory.view[start : start + size], data = data[:size], data[size:]
-    client.call(Commit(granted.ticket))
+    client.call(Commit(granted.lease))
     client.close()
 
 

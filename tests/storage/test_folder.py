@@ -6,8 +6,8 @@ import threading
 from contextlib import closing
 
 from tests.support.disks import size_of, small_disk
-from vllm_kvplug.storage import folder as folders
-from vllm_kvplug.storage.folder import Folder
+from vllm_kvplug.storage.lmcache import folder as folders
+from vllm_kvplug.storage.lmcache.folder import Folder
 
 LIMIT_BYTES = 1 << 20
 

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_digest
 
 from tests.support.records import Shelf, record_id
-from vllm_kvplug.storage.record import HEADER_BYTES, MAGIC, Verdict, check, seal
+from vllm_kvplug.shm.slots import HEADER_BYTES
+from vllm_kvplug.storage.record import MAGIC, Verdict, check, seal
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

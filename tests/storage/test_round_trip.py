@@ -12,7 +12,7 @@ from tests.support.dict_tier import TieredPool
 from tests.support.disks import small_disk
 from tests.support.pools import KVPLUG, PoolProcess, wait_until
 from vllm_kvplug.prefix.entries import PointKind
-from vllm_kvplug.storage.record import HEADER_BYTES
+from vllm_kvplug.shm.slots import HEADER_BYTES
 
 pytestmark = pytest.mark.slow
 

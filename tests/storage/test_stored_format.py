@@ -16,7 +16,7 @@ from tests.support.dict_tier import DictTier, TieredPool
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.queries import Fetch, Fetched, Find, Found, Match, Matched
-from vllm_kvplug.shm.protocol import Commit, Pin, Reserve
+from vllm_kvplug.rpc.protocol import Commit, Pin, Reserve
 from vllm_kvplug.storage.record import record_name
 
 FIXTURE = Path(__file__).with_name("v1")
@@ -63,7 +63,7 @@ def test_this_release_writes_the_same_bytes():
         granted = talker.call(Reserve(KEYS, 0, [POINT], [0, 1]))
         for view, payload in zip(payloads_in(talker.view, granted), PAYLOADS, strict=True):
             view[:] = payload
-        talker.call(Commit(granted.ticket))
+        talker.call(Commit(granted.lease))
         pool.drain()
     assert {record_name(id): data for id, data in tier.stored.items()} == STORED
 

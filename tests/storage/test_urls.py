@@ -8,9 +8,9 @@ import tomllib
 import pytest
 
 from tests.storage.backends import ROOT, need_lmcache
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.storage.urls import open_tier
+from vllm_kvplug.storage.backends import open_tier
 
 SECRET = "hunter2"
 BAD_VALUE = {"type": "fs_native", "base_path": "x"}

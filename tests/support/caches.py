@@ -9,7 +9,8 @@ from collections import Counter
 
 import numpy as np
 
-from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
+from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.kinds import FullAttention, RecurrentState, SlidingWindow
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.projection.regions import Projector
 
@@ -18,14 +19,14 @@ UNUSED = -1
 
 
 def random_group(rng):
-    kind = rng.choice(list(GroupKind))
-    if kind is GroupKind.STATE:
-        return Group(kind, rng.randint(1, 40))
+    kind = rng.choice([FullAttention, SlidingWindow, RecurrentState])
+    if kind is RecurrentState:
+        return kind(rng.randint(1, 40))
     dcp, interleave, tokens_per_row = (rng.choice([1, 1, 2, 3, 4]) for _ in range(3))
     block = dcp * math.lcm(interleave, tokens_per_row) * rng.randint(1, 8)
-    window = rng.randint(1, 2 * block) if kind is GroupKind.WINDOW else 0
+    window = [rng.randint(1, 2 * block)] if kind is SlidingWindow else []
     opaque = rng.randrange(6) == 5
-    return Group(kind, block, dcp, interleave, tokens_per_row, window, opaque)
+    return kind(block, dcp, interleave, tokens_per_row, opaque, *window)
 
 
 class RandomCache:
@@ -42,7 +43,7 @@ class RandomCache:
             self.table.sort()
         self.tokens = columns * group.tokens_per_block
 
-        self._whole_blocks = group.opaque or group.kind is GroupKind.STATE
+        self._whole_blocks = group.opaque or group.is_recurrent
         rows = group.tokens_per_block // group.dcp // group.tokens_per_row
         rows = 1 if self._whole_blocks else rows
         self._page_rows = rng.choice([n for n in range(rows, 0, -1) if rows % n == 0])
@@ -85,9 +86,9 @@ class RandomCache:
 
         geometry = Geometry.of([group], preferred_chunk_tokens=rng.randint(1, self.tokens))
         stored = geometry.point_span(group, position(1))
-        if group.kind is GroupKind.FULL and rng.randrange(2):
+        if group.in_chunks and rng.randrange(2):
             stored = geometry.chunk_span(rng.randint(1, self.tokens // geometry.chunk_tokens))
-        elif group.kind is not GroupKind.STATE and rng.randrange(2):
+        elif not group.is_recurrent and rng.randrange(2):
             stored = range(*sorted([position(), position()]))
         return stored, range(*sorted([position(), position()])) if rng.randrange(2) else None
 
@@ -103,7 +104,7 @@ class RandomCache:
         return np.concatenate([np.where(wanted, a, UNUSED).ravel() for a in by_lane])
 
     def rest_of_block_addresses(self, position):
-        if self.group.kind is GroupKind.STATE:
+        if self.group.is_recurrent:
             return np.array([], int)
         stop = position
         while stop % self.group.tokens_per_block:

@@ -5,7 +5,7 @@ import random
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.queries import Fetch, Find, Match
-from vllm_kvplug.shm.protocol import Commit, Pin, Release, Reserve
+from vllm_kvplug.rpc.protocol import Commit, Pin, Release, Reserve
 
 CHUNK_TOKENS = 320
 STATE_BYTES = 70_000
@@ -46,7 +46,7 @@ class Talker:
             for extent in slot.extents:
                 start, size = extent.offset_bytes, extent.length_bytes
                 self.view[start : start + size], data = data[:size], data[size:]
-        self.call(Commit(granted.ticket))
+        self.call(Commit(granted.lease))
 
     def resume(self, tokens):
         """The deepest position at which `tokens` can go on. Its bytes are checked."""
@@ -83,7 +83,7 @@ class Talker:
         for key, slot in self._keyed(granted, keys, [point_key]):
             pieces = (self.view[e.offset_bytes :][: e.length_bytes] for e in slot.extents)
             assert b"".join(pieces) == self._bytes(key, slot)
-        self.call(Release(granted.ticket))
+        self.call(Release(granted.lease))
 
     def _keyed(self, granted, chunk_keys, point_keys):
         yield from ((chunk_keys[slot.index], slot) for slot in granted.chunks)

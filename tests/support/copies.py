@@ -9,7 +9,7 @@ from tests.support.caches import UNUSED, RandomCache
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.projection.regions import Region, Span
 from vllm_kvplug.shm.memory import PAGE_BYTES, create_memory
-from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.shm.slots import Extent
 from vllm_kvplug.transfer.copier import Blank, Copy, Pages
 
 noise = np.random.default_rng(0)

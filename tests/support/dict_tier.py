@@ -11,9 +11,9 @@ from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.queries import Query
 from vllm_kvplug.shm.memory import create_memory
 from vllm_kvplug.shm.pool import Pool
-from vllm_kvplug.shm.tiering import Tiering
+from vllm_kvplug.storage.backends import open_tier
+from vllm_kvplug.storage.manager import Tiering
 from vllm_kvplug.storage.tier import Tier
-from vllm_kvplug.storage.urls import open_tier
 
 
 class DictTier(Tier):

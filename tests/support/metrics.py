@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import prometheus_client
 
 from tests.support.dict_tier import DictTier, TieredPool
-from vllm_kvplug.shm.metrics import metrics_of
+from vllm_kvplug.daemon.metrics import metrics_of
 from vllm_kvplug.shm.stats import Latency
 
 

@@ -10,9 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.client import PoolClient
-from vllm_kvplug.shm.control import read_stats, stop_pool
+from vllm_kvplug.client.admin import read_stats, stop_pool
+from vllm_kvplug.client.pool import PoolClient
+from vllm_kvplug.config.settings import Settings
 
 
 def kvplug_after(prelude):
@@ -21,7 +21,7 @@ def kvplug_after(prelude):
 
 
 KVPLUG = (sys.executable, "-m", "vllm_kvplug")
-NEWER_KVPLUG = kvplug_after("import vllm_kvplug.shm.protocol as p; p.PROTOCOL_VERSION += 1")
+NEWER_KVPLUG = kvplug_after("import vllm_kvplug.rpc.protocol as p; p.PROTOCOL_VERSION += 1")
 
 
 def free_port():

@@ -7,7 +7,7 @@ from blake3 import blake3
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.queries import Find, Match
-from vllm_kvplug.shm.protocol import Commit, Missing, Pin, Release, Reserve
+from vllm_kvplug.rpc.protocol import Commit, Missing, Pin, Release, Reserve
 
 CHUNK_TOKENS = 16
 STATE_BYTES = 150_000
@@ -63,7 +63,7 @@ class Prompt:
     def store(self, client, parts=None):
         granted = client.call(self.reserve(parts))
         self.write(client.memory.view, granted)
-        client.call(Commit(granted.ticket))
+        client.call(Commit(granted.lease))
 
     def load(self, client):
         """Whether it is there. Wrong bytes fail an assertion."""
@@ -71,7 +71,7 @@ class Prompt:
         if isinstance(granted, Missing):
             return False
         right = self.is_right(client.memory.view, granted)
-        client.call(Release(granted.ticket))
+        client.call(Release(granted.lease))
         assert right, "wrong bytes"
         assert {slot.index for slot in granted.chunks} == self._chunks_with_bytes()
         return True

@@ -5,7 +5,8 @@ import random
 
 from vllm_kvplug.prefix.keys import derive_key
 from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory
-from vllm_kvplug.storage.record import HEADER_BYTES, seal
+from vllm_kvplug.shm.slots import HEADER_BYTES
+from vllm_kvplug.storage.record import seal
 from vllm_kvplug.storage.tier import Record, RecordId
 
 

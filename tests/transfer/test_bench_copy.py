@@ -8,9 +8,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from vllm_kvplug.cli.bench import copy_cases as cases
+from vllm_kvplug.cli.bench import copy_speed as timing
 from vllm_kvplug.cli.main import app
 from vllm_kvplug.errors import ConfigError, KVPlugError
-from vllm_kvplug.transfer.bench import cases, timing
 from vllm_kvplug.transfer.cpu import CpuCopier
 
 CPU = torch.device("cpu")

@@ -12,7 +12,7 @@ from tests.support.host_driver import HostDriver
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.projection.regions import Region, Span
 from vllm_kvplug.shm.memory import create_memory
-from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.shm.slots import Extent
 from vllm_kvplug.transfer.copier import Blank, Copy, Pages
 from vllm_kvplug.transfer.cpu import CpuCopier
 from vllm_kvplug.transfer.cuda import CudaCopier

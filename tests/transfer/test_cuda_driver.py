@@ -12,7 +12,7 @@ import torch
 
 from tests.support.copies import one_row_pages
 from vllm_kvplug.shm.memory import create_memory
-from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.shm.slots import Extent
 from vllm_kvplug.transfer.copier import Copy
 from vllm_kvplug.transfer.cuda import CudaCopier
 from vllm_kvplug.transfer.cuda_driver import CudaDriver

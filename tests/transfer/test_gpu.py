@@ -8,7 +8,7 @@ import torch
 
 from tests.support.copies import check_random_copies, one_row_pages
 from vllm_kvplug.shm.memory import SEGMENT_BYTES, create_memory
-from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.shm.slots import Extent
 from vllm_kvplug.transfer.copier import Copy
 from vllm_kvplug.transfer.cuda import CudaCopier
 from vllm_kvplug.transfer.plain import PlainCopier

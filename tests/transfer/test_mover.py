@@ -7,17 +7,18 @@ import pytest
 import torch
 
 from tests.support.copies import random_bytes
+from vllm_kvplug.connector.jobs import Load, Snapshot, Store
+from vllm_kvplug.connector.mover import Mover
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.shards import Schema, Shard
-from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
+from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.transfer.copier import Pages
-from vllm_kvplug.transfer.jobs import Load, Snapshot, Store
-from vllm_kvplug.transfer.mover import Mover
 from vllm_kvplug.transfer.plain import PlainCopier
 
-ATTENTION, STATE = Group(GroupKind.FULL, 12_288, dcp=8), Group(GroupKind.STATE, 1_536)
+ATTENTION, STATE = FullAttention(12_288, dcp=8), RecurrentState(1_536)
 SHARDS = [Shard("state", 1, STATE, 100), *(Shard(f"mla {r}", 0, ATTENTION, 4, r) for r in range(8))]
 SCHEMA = Schema.of(Geometry((ATTENTION, STATE), 1_536), SHARDS)
 CHAIN = Chain(derive_key(), range(50_000), 1_536)
@@ -83,7 +84,7 @@ def test_failures_warn_at_a_limited_rate_and_none_goes_uncounted(mover, caplog, 
     assert "evicted" in load_warning
     assert "block tables" in store_warning
 
-    monkeypatch.setattr("vllm_kvplug.transfer.mover._QUIET_S", 0.0)
+    monkeypatch.setattr("vllm_kvplug.connector.mover._QUIET_S", 0.0)
     mover.load(absent).result()
     assert "4 more" in warnings()[-1]
 

@@ -33,11 +33,11 @@ def doctor(
     """
     import msgspec
 
+    from vllm_kvplug.client.launch import read_given
+    from vllm_kvplug.config.settings import Settings
     from vllm_kvplug.doctor import examine
     from vllm_kvplug.doctor.finding import Status
     from vllm_kvplug.doctor.tiers import report_round_trip
-    from vllm_kvplug.settings import Settings
-    from vllm_kvplug.shm.launch import read_given
 
     if round_trip:
         report_round_trip(*read_given().storage)

@@ -38,7 +38,7 @@ def flags(
 
     Example: sglang serve --model-path MODEL $(kvplug flags sglang)
     """
-    from vllm_kvplug.settings import Settings
+    from vllm_kvplug.config.settings import Settings
 
     given: dict[str, object] = {
         "config": config,
@@ -61,7 +61,7 @@ def flags(
 
 
 def engine_flags(engine: Engine, settings: dict[str, object]) -> list[str]:
-    from vllm_kvplug.settings import vllm_transfer_config
+    from vllm_kvplug.config.settings import vllm_transfer_config
 
     if engine is Engine.VLLM:
         return ["--kv-transfer-config", _word(vllm_transfer_config(settings))]

@@ -4,8 +4,8 @@ import sys
 
 import typer
 
-from vllm_kvplug.cli.bench_copy import bench_copy
-from vllm_kvplug.cli.bench_tier import bench_tier
+from vllm_kvplug.cli.bench.copy import bench_copy
+from vllm_kvplug.cli.bench.tier import bench_tier
 from vllm_kvplug.cli.doctor import doctor
 from vllm_kvplug.cli.flags import flags
 from vllm_kvplug.cli.models import models

@@ -30,10 +30,10 @@ def plan(
     Example: kvplug plan kimi-k3 --tp 8 --dcp 8 --kv-cache-dtype fp8 --pool-size 256GiB
     """
     from vllm_kvplug.cli.plan_report import plan_fields, print_plan
+    from vllm_kvplug.config.settings import Settings
     from vllm_kvplug.models.catalog import geometry_file
     from vllm_kvplug.models.plan import Plan
     from vllm_kvplug.models.sizing import EngineFlags
-    from vllm_kvplug.settings import Settings
 
     settings = Settings.parse({"pool_size": pool_size, "chunk_tokens": chunk_tokens})
     deployment = EngineFlags(tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens)

@@ -7,7 +7,7 @@ from rich.text import Text
 from vllm_kvplug.cli.terminal import printable
 from vllm_kvplug.models.plan import Plan
 from vllm_kvplug.models.sizing import split_into_groups, state_block_sizes
-from vllm_kvplug.projection.geometry import GroupKind
+from vllm_kvplug.projection.kinds import FullAttention, RecurrentState, SlidingWindow
 from vllm_kvplug.sizes import format_size
 
 CONVERSATION_TOKENS = (4096, 32_768, 131_072)
@@ -18,9 +18,9 @@ def plan_fields(plan: Plan, pool_bytes: int, command: list[str]) -> dict[str, ob
     return {
         "tokens_per_block": plan.tokens_per_block,
         "chunk_tokens": plan.geometry.chunk_tokens,
-        "chunk_bytes": plan.rank_bytes(GroupKind.FULL),
-        "state_bytes": plan.rank_bytes(GroupKind.STATE),
-        "window_bytes": plan.rank_bytes(GroupKind.WINDOW),
+        "chunk_bytes": plan.rank_bytes(FullAttention),
+        "state_bytes": plan.rank_bytes(RecurrentState),
+        "window_bytes": plan.rank_bytes(SlidingWindow),
         "groups": [
             {
                 "kind": cache.group.kind,
@@ -96,11 +96,11 @@ def _picture(plan: Plan) -> Text:
 
 
 def _sizes(plan: Plan) -> Table:
-    names = {GroupKind.FULL: "a chunk", GroupKind.WINDOW: "a window", GroupKind.STATE: "a state"}
+    names = {FullAttention: "a chunk", SlidingWindow: "a window", RecurrentState: "a state"}
     table = _table("on one rank", "bytes", "")
     for cache in plan.caches:
-        size_bytes = plan.rank_bytes(cache.group.kind)
-        table.add_row(names[cache.group.kind], f"{size_bytes:,}", format_size(size_bytes))
+        size_bytes = plan.rank_bytes(type(cache.group))
+        table.add_row(names[type(cache.group)], f"{size_bytes:,}", format_size(size_bytes))
     return table
 
 

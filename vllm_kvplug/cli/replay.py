@@ -59,9 +59,9 @@ def replay(
     Example: kvplug replay trace.jsonl --model kimi-k3 --tp 8 --dcp 8 --pool-size 256GiB,1TiB
     """
     from vllm_kvplug.cli.replay_plot import check_plot, draw
+    from vllm_kvplug.config.settings import Settings
     from vllm_kvplug.models.plan import Plan
     from vllm_kvplug.models.sizing import EngineFlags
-    from vllm_kvplug.settings import Settings
 
     sizes_bytes = _read_sizes(pool_size)
     deployment = EngineFlags(tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens)
@@ -88,8 +88,8 @@ def _warn(text: str) -> None:
 
 
 def _read_sizes(texts: Sequence[str]) -> list[int]:
+    from vllm_kvplug.config.settings import Settings
     from vllm_kvplug.models.replay import MAX_POOL_BYTES
-    from vllm_kvplug.settings import Settings
     from vllm_kvplug.sizes import format_size
 
     each = (size for text in texts for size in _BETWEEN_SIZES.split(text))

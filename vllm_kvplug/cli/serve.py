@@ -26,10 +26,10 @@ def serve(
 
     Example: kvplug serve --pool-size 256GiB --storage lmcache+fs:///mnt/nvme/kv
     """
-    from vllm_kvplug.settings import Settings
-    from vllm_kvplug.shm.launch import IDLE_EXIT_S, serve_detached
-    from vllm_kvplug.shm.server import Server
-    from vllm_kvplug.shm.service import run_pool
+    from vllm_kvplug.client.launch import IDLE_EXIT_S, serve_detached
+    from vllm_kvplug.config.settings import Settings
+    from vllm_kvplug.daemon.server import Server
+    from vllm_kvplug.daemon.service import run_pool
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("vllm_kvplug").setLevel(logging.INFO)

@@ -39,8 +39,8 @@ def stats(
     from rich.console import Console
     from rich.live import Live
 
-    from vllm_kvplug.settings import Settings
-    from vllm_kvplug.shm.control import read_stats
+    from vllm_kvplug.client.admin import read_stats
+    from vllm_kvplug.config.settings import Settings
 
     path = Settings.parse({"socket": socket, "config": config}).socket
     first = read_stats(path)
@@ -65,7 +65,7 @@ def stats(
 
 def _readings(path: Path) -> Iterator[PoolStats | PoolError]:
     """For ever, through restarts of the pool."""
-    from vllm_kvplug.shm.control import read_stats
+    from vllm_kvplug.client.admin import read_stats
 
     while True:
         try:

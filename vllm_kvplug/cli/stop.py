@@ -10,8 +10,8 @@ def stop(socket: Socket = None, config: Config = None, as_json: Json = False) ->
 
     Example: kvplug stop
     """
-    from vllm_kvplug.settings import Settings
-    from vllm_kvplug.shm.control import stop_pool
+    from vllm_kvplug.client.admin import stop_pool
+    from vllm_kvplug.config.settings import Settings
 
     path = Settings.parse({"socket": socket, "config": config}).socket
     stopped = stop_pool(path)

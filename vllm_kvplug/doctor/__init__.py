@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.doctor.finding import Finding
 from vllm_kvplug.doctor.host import check_memlock, check_memory, check_rdma, pool_bytes
 from vllm_kvplug.doctor.pool import check_running_pool, check_socket
 from vllm_kvplug.doctor.tiers import check_listen, check_pool_command, check_tiers
 from vllm_kvplug.doctor.versions import check_versions
-from vllm_kvplug.settings import Settings
 
 
 def examine(settings: Settings) -> Iterator[Finding]:

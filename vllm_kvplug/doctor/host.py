@@ -5,18 +5,18 @@ import re
 import resource
 from pathlib import Path
 
-from vllm_kvplug.doctor.finding import Finding, failed, ok, warning
-from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.headroom import (
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.daemon.headroom import (
     SPARE_BYTES,
     available_bytes,
     choose_pool_bytes,
     default_pool_bytes,
 )
+from vllm_kvplug.doctor.finding import Finding, failed, ok, warning
+from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.shm.stats import PoolStats
 from vllm_kvplug.sizes import format_size
-from vllm_kvplug.storage.remote.verbs import active_ports
+from vllm_kvplug.storage.verbs import active_ports
 
 _CAP_IPC_LOCK = 14
 _VERBS_FILES = Path("/dev/infiniband")

@@ -5,12 +5,12 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from vllm_kvplug.client.admin import read_stats
+from vllm_kvplug.client.connection import NoPool
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.doctor.finding import Finding, failed, ok, warning
 from vllm_kvplug.errors import ConfigError, PoolError
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.channel import NoPool
-from vllm_kvplug.shm.control import read_stats
-from vllm_kvplug.shm.endpoint import log_path
+from vllm_kvplug.rpc.endpoint import log_path
 from vllm_kvplug.shm.memory import PAGE_BYTES
 from vllm_kvplug.shm.stats import PoolStats
 from vllm_kvplug.sizes import format_size

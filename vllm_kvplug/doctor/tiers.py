@@ -12,17 +12,18 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from vllm_kvplug.client.launch import last_error, run_as_pool
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.config.urls import TierSpec
 from vllm_kvplug.doctor.finding import Finding, failed, ok
 from vllm_kvplug.errors import ConfigError, KVPlugError, TierError
 from vllm_kvplug.prefix.keys import KEY_BYTES, Key
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.endpoint import START_TIMEOUT_S
-from vllm_kvplug.shm.launch import last_error, run_as_pool
+from vllm_kvplug.rpc.endpoint import START_TIMEOUT_S
 from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory, create_memory
+from vllm_kvplug.storage.backends import open_tier
 from vllm_kvplug.storage.peer.handshake import SECRET_VARIABLE, peer_secret
 from vllm_kvplug.storage.record import Verdict, check, seal
 from vllm_kvplug.storage.tier import Record, RecordId, Tier
-from vllm_kvplug.storage.urls import TierSpec, open_tier
 
 _CALL_TIMEOUT_S = 10.0
 _PEER_FIX = f"Check that the peer runs with `listen` on this port and the same {SECRET_VARIABLE}."

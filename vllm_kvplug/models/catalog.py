@@ -11,10 +11,10 @@ from typing import Any, get_args
 
 import msgspec
 
+from vllm_kvplug.config.toml_file import read_limited, read_toml
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.derive import derive
 from vllm_kvplug.models.shape import Model, State, Table
-from vllm_kvplug.toml_file import read_limited, read_toml
 
 BUNDLED_FOLDER = Path(__file__).parent
 MAX_JSON_BYTES = 16 << 20

@@ -6,13 +6,14 @@ from typing import Any
 
 import msgspec
 
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import ConfigError, GeometryError
 from vllm_kvplug.models.catalog import bundled, match_bundled, read_model
 from vllm_kvplug.models.derive import derive
 from vllm_kvplug.models.shape import Model
 from vllm_kvplug.models.sizing import EngineFlags, size_caches, state_block_sizes
-from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry, Group, GroupKind
-from vllm_kvplug.settings import Settings
+from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry
+from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, SlidingWindow
 
 logger = logging.getLogger(__name__)
 
@@ -97,15 +98,15 @@ def _compare(
 ) -> Iterator[str]:
     if model.unknown:
         return
-    tables = {
-        GroupKind.FULL: model.attention or model.mla,
-        GroupKind.WINDOW: model.window,
-        GroupKind.STATE: model.state,
+    tables: dict[type[Group], object] = {
+        FullAttention: model.attention or model.mla,
+        SlidingWindow: model.window,
+        RecurrentState: model.state,
     }
-    ours = [kind for kind in GroupKind if tables[kind]]
-    theirs = [kind for kind in GroupKind if any(group.kind is kind for group in groups)]
+    ours = [kind.kind for kind in tables if tables[kind]]
+    theirs = [kind.kind for kind in tables if any(isinstance(group, kind) for group in groups)]
     # An engine may keep every token of a window's layers, and then calls them full attention.
-    if ours != theirs and (model.state or theirs != [GroupKind.FULL]):
+    if ours != theirs and (model.state or theirs != [FullAttention.kind]):
         yield _differ("groups", " + ".join(ours), " + ".join(theirs))
     elif deployment is not None:
         yield from _compare_blocks(model, groups, deployment)
@@ -115,7 +116,7 @@ def _compare_blocks(
     model: Model, groups: Sequence[Group], deployment: EngineFlags
 ) -> Iterator[str]:
     """A hybrid's block follows from its config. Other blocks are the attention backend's choice."""
-    blocks = [g.tokens_per_block // g.dcp for g in groups if g.kind is GroupKind.FULL]
+    blocks = [g.tokens_per_block // g.dcp for g in groups if g.in_chunks]
     if not blocks or not (model.state or model.block_size):
         return
     try:

@@ -5,11 +5,12 @@ import shlex
 from dataclasses import dataclass
 from typing import Self
 
+from vllm_kvplug.config.settings import vllm_transfer_config
 from vllm_kvplug.models.catalog import geometry_file, resolve
 from vllm_kvplug.models.shape import Model
 from vllm_kvplug.models.sizing import Cache, EngineFlags, size_caches, split_into_groups
-from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry, GroupKind
-from vllm_kvplug.settings import vllm_transfer_config
+from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry
+from vllm_kvplug.projection.kinds import Group
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +36,11 @@ class Plan:
         """The attention span, DCP included."""
         return self.caches[0].group.tokens_per_block
 
-    def rank_bytes(self, kind: GroupKind) -> int:
+    def rank_bytes(self, kind: type[Group]) -> int:
         """On the rank that has the most: of a chunk, a full window or a state, by `kind`."""
         for cache in self.caches:
-            if cache.group.kind is kind:
-                tokens = range(cache.group.window_tokens or self.geometry.chunk_tokens)
+            if isinstance(cache.group, kind):
+                tokens = range(getattr(cache.group, "window_tokens", self.geometry.chunk_tokens))
                 return max(cache.rank_bytes(tokens, stage) for stage in range(self.deployment.pp))
         return 0
 
@@ -48,7 +49,7 @@ class Plan:
         return sum(
             cache.stored_bytes(
                 range(tokens)
-                if cache.group.kind is GroupKind.FULL
+                if cache.group.in_chunks
                 else self.geometry.point_span(cache.group, tokens)
             )
             for cache in self.caches

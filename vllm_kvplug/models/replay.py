@@ -16,10 +16,11 @@ from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
 from vllm_kvplug.prefix.queries import Message
 from vllm_kvplug.prefix.sampling import KindSampler
 from vllm_kvplug.prefix.shards import Schema, Shard
-from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
+from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.kinds import FullAttention
+from vllm_kvplug.rpc.protocol import Commit, Granted, Refused, Reserve
 from vllm_kvplug.shm.eviction import LeastRecentlyUsed
 from vllm_kvplug.shm.pool import Pool
-from vllm_kvplug.shm.protocol import Commit, Granted, Refused, Reserve
 from vllm_kvplug.shm.stats import CHUNK_HIT
 
 MAX_POOL_BYTES = 1 << 46
@@ -71,9 +72,7 @@ class _Engine:
         sparse = states is States.RESUME_POINTS
         self._schema = _schema(plan) if sparse else _schema_without_points(plan, states)
         self._geometry = self._schema.geometry
-        states_tokens = [
-            g.tokens_per_block for g in self._geometry.groups if g.kind is GroupKind.STATE
-        ]
+        states_tokens = [g.tokens_per_block for g in self._geometry.groups if g.is_recurrent]
         checkpoint_tokens = max(states_tokens, default=None)
         self._planner = Planner(self._geometry, EngineLimits(checkpoint_tokens=checkpoint_tokens))
         self._sampler = KindSampler()
@@ -123,7 +122,7 @@ class _Engine:
         sized = [self._schema.point(chain.point_key(at), at, kind) for at, kind in points.items()]
         granted = self._ask(Reserve(chain.keys(position), skip, sized, self._parts))
         assert isinstance(granted, Granted)
-        self._ask(Commit(granted.ticket))
+        self._ask(Commit(granted.lease))
 
     def _ask(self, request: Message) -> Message:
         reply = self._session.handle(request)
@@ -153,8 +152,8 @@ def _schema_without_points(plan: Plan, states: States) -> Schema:
     tokens = plan.tokens_per_block if states is States.WHOLE_BLOCKS else plan.geometry.chunk_tokens
     first, chunk_bytes = plan.caches[0], 0
     for cache in plan.caches:
-        if cache.group.kind is GroupKind.STATE and cache is not first:
+        if cache.group.is_recurrent and cache is not first:
             cache = replace(cache, layer_bytes=first.layer_bytes * cache.group.tokens_per_block)
         chunk_bytes += cache.stored_bytes(range(tokens))
-    group = Group(GroupKind.FULL, tokens, opaque=True)
+    group = FullAttention(tokens, opaque=True)
     return Schema(Geometry((group,), tokens), (Shard("all", 0, group, chunk_bytes),))

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from vllm_kvplug.errors import ConfigError, GeometryError
 from vllm_kvplug.models.shape import ATTENTION, BOTH, STATE, WINDOW, Attention, Model, State
-from vllm_kvplug.projection.geometry import Group, GroupKind
+from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, SlidingWindow
 
 DEFAULT_BLOCK_TOKENS = 16
 MLA_HYBRID_ALIGNMENT_TOKENS = 128
@@ -20,10 +20,10 @@ _KV_VALUE_BYTES = {
 }
 _DS_MLA, _DS_MLA_ROW_BYTES = "fp8_ds_mla", 656
 _CONV_VALUE_BYTES = 2
-_LETTERS = {
-    GroupKind.FULL: ATTENTION + BOTH,
-    GroupKind.WINDOW: WINDOW,
-    GroupKind.STATE: STATE + BOTH,
+_LETTERS: dict[type[Group], str] = {
+    FullAttention: ATTENTION + BOTH,
+    SlidingWindow: WINDOW,
+    RecurrentState: STATE + BOTH,
 }
 
 
@@ -66,7 +66,7 @@ class Cache:
         )
 
     def _rows(self, tokens: range, ranks: int) -> int:
-        return 1 if self.group.kind is GroupKind.STATE else math.ceil(len(tokens) / ranks)
+        return 1 if self.group.is_recurrent else math.ceil(len(tokens) / ranks)
 
 
 def size_caches(model: Model, deployment: EngineFlags) -> list[Cache]:
@@ -76,14 +76,14 @@ def size_caches(model: Model, deployment: EngineFlags) -> list[Cache]:
     _check_parallelism(model, deployment)
     stages = _stages(model.pattern, deployment.pp)
     kinds = _unsized_kinds(model, deployment)
-    blocks = _block_tokens(model, deployment, {group.kind: size for group, size, _ in kinds})
+    blocks = _block_tokens(model, deployment, {type(group): size for group, size, _ in kinds})
     return [
         Cache(
-            replace(group, tokens_per_block=blocks[group.kind] * group.dcp),
+            replace(group, tokens_per_block=blocks[type(group)] * group.dcp),
             layer_bytes,
             shards,
-            tuple(sum(map(stage.count, _LETTERS[group.kind])) for stage in stages),
-            next(at for at, each in enumerate(model.pattern) if each in _LETTERS[group.kind]),
+            tuple(sum(map(stage.count, _LETTERS[type(group)])) for stage in stages),
+            next(at for at, each in enumerate(model.pattern) if each in _LETTERS[type(group)]),
         )
         for group, layer_bytes, shards in kinds
     ]
@@ -118,7 +118,8 @@ def _unsized_kinds(model: Model, deployment: EngineFlags) -> list[tuple[Group, i
     tp, dcp = deployment.tp, deployment.dcp
     dtype = deployment.kv_cache_dtype
     dtype = model.kv_cache_dtype if dtype == "auto" else dtype
-    kinds = []
+    kinds: list[tuple[Group, int, int]] = []
+    group: Group
     if mla := model.mla:
         if mla.indexer_bytes and _KV_VALUE_BYTES.get(dtype) == 1:
             raise ConfigError(
@@ -126,17 +127,17 @@ def _unsized_kinds(model: Model, deployment: EngineFlags) -> list[tuple[Group, i
                 f"use a kv-cache-dtype of {_DS_MLA} or bfloat16"
             )
         row_bytes = _DS_MLA_ROW_BYTES if dtype == _DS_MLA else mla.dim * _value_bytes(dtype)
-        group = Group(GroupKind.FULL, 0, dcp, opaque=dtype == _DS_MLA or bool(mla.indexer_bytes))
+        group = FullAttention(0, dcp, opaque=dtype == _DS_MLA or bool(mla.indexer_bytes))
         kinds.append((group, row_bytes + (mla.indexer_bytes or 0), dcp))
     if full := model.attention:
         shards = min(tp, full.kv_heads) * dcp
-        kinds.append((Group(GroupKind.FULL, 0, dcp), _token_bytes(full, tp, dtype), shards))
+        kinds.append((FullAttention(0, dcp), _token_bytes(full, tp, dtype), shards))
     if window := model.window:
         # A token attends to itself, so continuing needs one token less than the window.
-        group = Group(GroupKind.WINDOW, 0, window_tokens=max(window.window_tokens - 1, 1))
+        group = SlidingWindow(0, window_tokens=max(window.window_tokens - 1, 1))
         kinds.append((group, _token_bytes(window, tp, dtype), min(tp, window.kv_heads)))
     if model.state:
-        kinds.append((Group(GroupKind.STATE, 0), _state_bytes(model.state, deployment), tp))
+        kinds.append((RecurrentState(0), _state_bytes(model.state, deployment), tp))
     return kinds
 
 
@@ -163,15 +164,15 @@ def _state_bytes(state: State, deployment: EngineFlags) -> int:
 
 
 def _block_tokens(
-    model: Model, deployment: EngineFlags, layer_bytes: dict[GroupKind, int]
-) -> dict[GroupKind, int]:
+    model: Model, deployment: EngineFlags, layer_bytes: dict[type[Group], int]
+) -> dict[type[Group], int]:
     """Each kind's block on one rank. vLLM wants pages of one size, so the smaller ones grow."""
     block = deployment.block_size or model.block_size or DEFAULT_BLOCK_TOKENS
-    token_bytes = {kind: size for kind, size in layer_bytes.items() if kind is not GroupKind.STATE}
+    token_bytes = {kind: size for kind, size in layer_bytes.items() if not kind.is_recurrent}
     widest = max(token_bytes.values(), default=0)
     if model.state and widest:
         step = max(block, MLA_HYBRID_ALIGNMENT_TOKENS if model.mla else DEFAULT_BLOCK_TOKENS)
-        block = step * math.ceil(layer_bytes[GroupKind.STATE] / (step * widest))
+        block = step * math.ceil(layer_bytes[RecurrentState] / (step * widest))
     grown = {k: block * widest // size for k, size in token_bytes.items() if widest % size == 0}
     return dict.fromkeys(layer_bytes, block) | grown
 

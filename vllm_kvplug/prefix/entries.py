@@ -6,6 +6,10 @@ from msgspec import Struct
 
 from vllm_kvplug.prefix.keys import Key
 
+MAX_LABEL_BYTES = 400
+MARKER_PREFIX = "@"
+"""Starts the labels of a tier's markers, so no part's label may start with it."""
+
 
 class PointKind(StrEnum):
     BOUNDARY = "boundary"

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.projection.geometry import Geometry, Group, GroupKind
+from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.kinds import Group
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +21,7 @@ class Shard:
     dcp_rank: int = 0
 
     def size_bytes(self, tokens: range) -> int:
-        return self.group.rows_in(tokens, self.dcp_rank) * self.row_bytes
+        return len(self.group.rows(tokens, self.dcp_rank)) * self.row_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,7 @@ class Schema:
         return Scope(model, self.geometry.chunk_tokens, parts, self.geometry.needs_point)
 
     def chunk_bytes(self, shard: Shard) -> int:
-        if shard.group.kind is not GroupKind.FULL:
+        if not shard.group.in_chunks:
             return 0
         return shard.size_bytes(self.geometry.chunk_span(1))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_kvplug.errors import GeometryError
-from vllm_kvplug.projection.geometry import Group, GroupKind
+from vllm_kvplug.projection.kinds import Group
 from vllm_kvplug.projection.layout import PageLayout
 
 NULL_BLOCK = 0
@@ -71,15 +71,14 @@ class Projector:
             start = max(stored.start, only.start)
             tokens = range(start, max(start, min(stored.stop, only.stop)))
         self.check(table, tokens)
-        if self.group.kind is GroupKind.STATE:
-            return Region(tuple(Span(table[c], 0, 0, 1) for c in self.group.columns(tokens)), 1)
-        spans = self._spans(table, self._row(tokens.start), self._row(tokens.stop), stored.start)
-        return Region(spans, self.group.rows_in(stored, self.dcp_rank))
+        slot_rows = self.group.rows(stored, self.dcp_rank)
+        spans = self._spans(table, self.group.rows(tokens, self.dcp_rank), slot_rows.start)
+        return Region(spans, len(slot_rows))
 
     def rest_of_block(self, table: Sequence[int], position: int) -> tuple[Span, ...]:
         """The rows from `position` to the end of its block, if it lies inside one."""
         rest_tokens = -position % self.group.tokens_per_block
-        if self.group.kind is GroupKind.STATE or not rest_tokens:
+        if self.group.is_recurrent or not rest_tokens:
             return ()
         return self.project(table, range(position, position + rest_tokens)).spans
 
@@ -91,20 +90,16 @@ class Projector:
             raise GeometryError(
                 f"tokens [{tokens.start}, {tokens.stop}) split a row of {step:,} tokens"
             )
-        if self.group.kind is GroupKind.STATE and len(self.group.columns(tokens)) > 1:
+        if self.group.is_recurrent and len(self.group.columns(tokens)) > 1:
             raise GeometryError(f"tokens [{tokens.start}, {tokens.stop}) span more than one state")
 
     @property
     def _pages_per_block(self) -> int:
         return self.group.rows_per_block // self.layout.rows_per_page
 
-    def _row(self, position: int) -> int:
-        return self.group.rows_before(position, self.dcp_rank)
-
-    def _spans(self, table: Sequence[int], row: int, stop: int, origin: int) -> tuple[Span, ...]:
+    def _spans(self, table: Sequence[int], wanted: range, first_slot_row: int) -> tuple[Span, ...]:
         rows_per_page, pages_per_block = self.layout.rows_per_page, self._pages_per_block
-        first_slot_row = self._row(origin)
-        spans = []
+        row, stop, spans = wanted.start, wanted.stop, []
         while row < stop:
             page, page_row = divmod(row, rows_per_page)
             column, page_in_block = divmod(page, pages_per_block)

@@ -3,26 +3,10 @@
 from bisect import bisect_left, insort
 
 from vllm_kvplug.shm.memory import PAGE_BYTES, SEGMENT_BYTES
-from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.shm.slots import HEADER_BYTES, Extent, Extents, slot_bytes
 from vllm_kvplug.sizes import whole_pages
-from vllm_kvplug.storage.record import HEADER_BYTES
 
 MAX_EXTENTS = 32
-
-Extents = tuple[Extent, ...]
-"""A slot's payload. The record's header lies just before the first."""
-
-
-def slot_bytes(payload_bytes: int) -> int:
-    """What a payload takes of the pool, with its header and in whole pages."""
-    return whole_pages(HEADER_BYTES + payload_bytes) if payload_bytes else 0
-
-
-def record_extents(extents: Extents) -> tuple[tuple[int, int], ...]:
-    """The offsets and lengths of a slot's whole record: its header, then its payload."""
-    first, *rest = extents
-    head = (first.offset_bytes - HEADER_BYTES, first.length_bytes + HEADER_BYTES)
-    return (head, *((extent.offset_bytes, extent.length_bytes) for extent in rest))
 
 
 class Allocator:

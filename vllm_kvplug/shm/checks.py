@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.prefix.entries import Point, Scope
+from vllm_kvplug.prefix.entries import MARKER_PREFIX, MAX_LABEL_BYTES, Point, Scope
 from vllm_kvplug.prefix.keys import KEY_BYTES, Key
 from vllm_kvplug.prefix.queries import Fetch, Find, Match, Message
+from vllm_kvplug.rpc.protocol import Pin, Reserve
 from vllm_kvplug.shm import limits
-from vllm_kvplug.shm.protocol import Pin, Reserve
-from vllm_kvplug.storage.markers import ANY_POINT
-from vllm_kvplug.storage.record import MAX_LABEL_BYTES
 
 _MAX_CHUNK_TOKENS = 1 << 31
 _MAX_WAIT_S = 24 * 3600
@@ -21,8 +19,10 @@ def check_scope(scope: Scope) -> None:
     _within("characters in a model's name", len(scope.model), 0, limits.MAX_NAME_CHARACTERS)
     for part in scope.parts:
         _within("bytes in a label", len(part.label.encode()), 1, MAX_LABEL_BYTES)
-        if part.label.startswith(ANY_POINT):
-            raise PoolError(f"labels that start with {ANY_POINT} are kept for the tiers' markers")
+        if part.label.startswith(MARKER_PREFIX):
+            raise PoolError(
+                f"labels that start with {MARKER_PREFIX} are kept for the tiers' markers"
+            )
         _within("bytes in an object", part.chunk_bytes, 0, limits.MAX_OBJECT_BYTES)
     if len({part.label for part in scope.parts}) < len(scope.parts):
         raise PoolError("two parts have the same label")

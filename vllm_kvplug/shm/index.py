@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.shm.allocator import Extents, slot_bytes
 from vllm_kvplug.shm.reuse import Cohort
+from vllm_kvplug.shm.slots import Extents, slot_bytes
 
 
 class Entry(Struct, eq=False, gc=False):
@@ -34,7 +34,7 @@ class Entry(Struct, eq=False, gc=False):
     writing: int = 0
     """A bit for each part that is reserved."""
     holds: int = 0
-    """Its tickets, plus its children that are held."""
+    """Its leases, plus its children that are held."""
     doomed: bool = False
     """It is of no use: its writer left it incomplete, or left one of its ancestors so."""
     positions: dict[int, int] | None = None

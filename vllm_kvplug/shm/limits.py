@@ -9,7 +9,7 @@ MAX_OBJECT_BYTES = 4 << 30
 MAX_PARTS = 4096
 MAX_NAME_CHARACTERS = 1024
 MAX_CONNECTIONS = 1024
-MAX_TICKETS = 4096
+MAX_LEASES = 4096
 """Open on one connection."""
 MAX_WAITING_REQUESTS = 4096
 """Of one connection, that tiers have yet to answer."""

@@ -7,10 +7,10 @@ from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.shm.eviction import HitDensity, Policy
 from vllm_kvplug.shm.index import Entry
+from vllm_kvplug.shm.leases import Reservation
 from vllm_kvplug.shm.session import Session
 from vllm_kvplug.shm.stats import ModelStats, PoolStats
 from vllm_kvplug.shm.store import Store
-from vllm_kvplug.shm.tickets import Reservation
 
 __all__ = ["Pool", "Session"]
 
@@ -40,7 +40,7 @@ class Pool:
 
     def stats(self) -> PoolStats:
         allocator = self.store.allocator
-        tickets = [ticket for session in self._sessions for ticket in session.tickets.values()]
+        leases = [lease for session in self._sessions for lease in session.leases.values()]
         models = [
             ModelStats(tree.scope.model, tree.scope.chunk_tokens, len(tree.entries) - tree.roots)
             for tree in self.store.trees.values()
@@ -49,12 +49,8 @@ class Pool:
             size_bytes=allocator.size_bytes,
             used_bytes=allocator.size_bytes - allocator.free_bytes,
             entries=sum(model.entries for model in models),
-            reserved_slots=sum(
-                ticket.slots for ticket in tickets if isinstance(ticket, Reservation)
-            ),
-            pinned_slots=sum(
-                ticket.slots for ticket in tickets if not isinstance(ticket, Reservation)
-            ),
+            reserved_slots=sum(lease.slots for lease in leases if isinstance(lease, Reservation)),
+            pinned_slots=sum(lease.slots for lease in leases if not isinstance(lease, Reservation)),
             counters=copy.deepcopy(self.store.counters),
             models=models,
         )

@@ -7,11 +7,8 @@ from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.queries import Fetch, Fetched, Find, Found, Match, Matched, Message
-from vllm_kvplug.shm.checks import check_request, check_scope
-from vllm_kvplug.shm.index import Entry
-from vllm_kvplug.shm.limits import MAX_TICKETS
-from vllm_kvplug.shm.protocol import (
-    NO_TICKET,
+from vllm_kvplug.rpc.protocol import (
+    NO_LEASE,
     Commit,
     Done,
     Granted,
@@ -21,16 +18,19 @@ from vllm_kvplug.shm.protocol import (
     Release,
     Reply,
     Reserve,
-    Slot,
     Watch,
 )
+from vllm_kvplug.shm.checks import check_request, check_scope
+from vllm_kvplug.shm.index import Entry
+from vllm_kvplug.shm.leases import Lease, Reservation
+from vllm_kvplug.shm.limits import MAX_LEASES
+from vllm_kvplug.shm.slots import Slot
 from vllm_kvplug.shm.stats import CHUNK_HIT
 from vllm_kvplug.shm.store import Store
-from vllm_kvplug.shm.tickets import Reservation, Ticket
 from vllm_kvplug.shm.watcher import Watcher
 
-# From a random start, so that a ticket means nothing to a later pool either.
-_ticket_ids = itertools.count(1 + secrets.randbits(62))
+# From a random start, so that a lease means nothing to a later pool either.
+_lease_ids = itertools.count(1 + secrets.randbits(62))
 
 
 class Session:
@@ -38,7 +38,7 @@ class Session:
         check_scope(scope)
         self.scope = scope
         self.tree = store.open_tree(scope)
-        self.tickets: dict[int, Ticket] = {}
+        self.leases: dict[int, Lease] = {}
         self.closed = False
         self._store = store
         self._watcher: Watcher | None = None
@@ -54,23 +54,23 @@ class Session:
             return Refused(str(error))
 
     def release_pins(self) -> None:
-        """End every ticket but the reservations.
+        """End every lease but the reservations.
 
         That is safe under a reader, who trusts its bytes only once its `Release` is answered.
         """
-        for ticket_id, ticket in list(self.tickets.items()):
-            if not isinstance(ticket, Reservation):
-                self.tickets.pop(ticket_id).release()
+        for lease_id, lease in list(self.leases.items()):
+            if not isinstance(lease, Reservation):
+                self.leases.pop(lease_id).release()
 
     def close(self) -> None:
-        """End every ticket. Nothing may touch their slots afterwards."""
+        """End every lease. Nothing may touch their slots afterwards."""
         if self.closed:
             return
         self.closed = True
         if self._watcher:
             self._watcher.close()
-        while self.tickets:
-            self.tickets.popitem()[1].release()
+        while self.leases:
+            self.leases.popitem()[1].release()
         for entry, writer in self.tree.incomplete.items():
             if writer == id(self) and not entry.writing:
                 self._store.doom(entry)
@@ -86,8 +86,8 @@ class Session:
                 path = self.tree.path(request.chain, resident=True)
                 point = request.point and self._resident_point(request.point.key)
                 return Fetched(max(len(path) - 1, 0), point is not None, None)
-            case Reserve() | Pin() if len(self.tickets) >= MAX_TICKETS:
-                raise PoolError(f"a connection may hold at most {MAX_TICKETS:,} tickets")
+            case Reserve() | Pin() if len(self.leases) >= MAX_LEASES:
+                raise PoolError(f"a connection may hold at most {MAX_LEASES:,} leases")
             case Reserve():
                 return self._reserve(request)
             case Pin():
@@ -133,23 +133,23 @@ class Session:
         if tip is None:
             counters.lost_loads += request.counts
             return Missing()
-        ticket = Ticket(self._store)
-        ticket.chunks = [
+        lease = Lease(self._store)
+        lease.chunks = [
             Slot(entry.depth, part, entry.slots[part])
             for entry in path[request.skip_chunks + 1 :]
             for part in request.parts
             if entry.slots[part]
         ]
         if tip.point:
-            ticket.points = [Slot(0, p, tip.slots[p]) for p in request.parts if tip.slots[p]]
+            lease.points = [Slot(0, p, tip.slots[p]) for p in request.parts if tip.slots[p]]
         if request.counts:
             counters.hits[tip.point.kind if tip.point else CHUNK_HIT] += 1
             skipped_tokens = request.skip_chunks * self.scope.chunk_tokens
             counters.hit_tokens += max(tip.position - skipped_tokens, 0)
             self._store.policy.hit(tip)
-        counters.loaded_bytes += ticket.payload_bytes
-        ticket.hold(tip)
-        return self._grant(ticket)
+        counters.loaded_bytes += lease.payload_bytes
+        lease.hold(tip)
+        return self._grant(lease)
 
     def _reserve(self, request: Reserve) -> Granted:
         reservation = Reservation(self._store, self.tree, id(self))
@@ -162,24 +162,24 @@ class Session:
         if reservation.slots:
             return self._grant(reservation)
         reservation.release()
-        return Granted(NO_TICKET, [], [])
+        return Granted(NO_LEASE, [], [])
 
-    def _grant(self, ticket: Ticket) -> Granted:
-        ticket_id = next(_ticket_ids)
-        self.tickets[ticket_id] = ticket
-        return Granted(ticket_id, ticket.chunks, ticket.points)
+    def _grant(self, lease: Lease) -> Granted:
+        lease_id = next(_lease_ids)
+        self.leases[lease_id] = lease
+        return Granted(lease_id, lease.chunks, lease.points)
 
     def _end(self, request: Commit | Release) -> Done:
-        if request.ticket == NO_TICKET:
+        if request.lease == NO_LEASE:
             return Done()
-        ticket = self.tickets.get(request.ticket)
-        if ticket is None:
-            raise PoolError("this connection holds no such ticket")
+        lease = self.leases.get(request.lease)
+        if lease is None:
+            raise PoolError("this connection holds no such lease")
         if isinstance(request, Release):
-            ticket.release()
-        elif isinstance(ticket, Reservation):
-            ticket.commit()
+            lease.release()
+        elif isinstance(lease, Reservation):
+            lease.commit()
         else:
             raise PoolError("a pin is released, not committed")
-        del self.tickets[request.ticket]
+        del self.leases[request.lease]
         return Done()

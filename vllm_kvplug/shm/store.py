@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.shm.allocator import Allocator, Extents, slot_bytes
+from vllm_kvplug.shm.allocator import Allocator
 from vllm_kvplug.shm.eviction import Policy
 from vllm_kvplug.shm.index import Entry, Tree
 from vllm_kvplug.shm.limits import MAX_KEYS
+from vllm_kvplug.shm.slots import Extents, slot_bytes
 from vllm_kvplug.shm.stats import Counters
 
 logger = logging.getLogger(__name__)

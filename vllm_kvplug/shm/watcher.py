@@ -1,9 +1,9 @@
 """Collects which of a scope's chunks came and went, for an engine's KV events."""
 
 from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.rpc.protocol import Changes
 from vllm_kvplug.shm.index import Entry, Tree
 from vllm_kvplug.shm.limits import MAX_WATCHED_CHANGES
-from vllm_kvplug.shm.protocol import Changes
 from vllm_kvplug.shm.store import Store
 
 

@@ -7,14 +7,14 @@ tokens leaves "@", "@2", "@2a" and "@2a7". A reader walks down that trie, one ro
 Markers are hints, and are never read. A false one costs a question, and a lost one a miss.
 """
 
-from vllm_kvplug.prefix.entries import PointKind, Scope
+from vllm_kvplug.prefix.entries import MARKER_PREFIX, PointKind, Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.storage.tier import RecordId
 
 EMPTY_CHUNK = ""
 """The label of the marker that stands for a chunk with no bytes."""
-ANY_POINT = "@"
-"""The label at the top of a trie. No part's label may start with it."""
+ANY_POINT = MARKER_PREFIX
+"""The label at the top of a trie."""
 
 
 def chunk_labels(scope: Scope) -> list[str]:

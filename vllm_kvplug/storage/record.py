@@ -10,10 +10,10 @@ from enum import StrEnum
 from blake3 import blake3
 from xxhash import xxh3_64_digest, xxh3_128
 
+from vllm_kvplug.prefix.entries import MAX_LABEL_BYTES
+from vllm_kvplug.shm.slots import HEADER_BYTES
 from vllm_kvplug.storage.tier import Record, RecordId
 
-HEADER_BYTES = 512
-MAX_LABEL_BYTES = 400
 MAGIC = b"KVPLUG\r\n"
 VERSION = 1
 

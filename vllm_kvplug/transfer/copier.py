@@ -9,7 +9,7 @@ import torch
 from vllm_kvplug.projection.layout import PageLayout
 from vllm_kvplug.projection.regions import Region, Span
 from vllm_kvplug.shm.memory import PoolMemory
-from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.shm.slots import Extent
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.projection.regions import Region, Span
 from vllm_kvplug.shm.memory import create_memory
-from vllm_kvplug.shm.protocol import Extent
+from vllm_kvplug.shm.slots import Extent
 from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages
 from vllm_kvplug.transfer.cuda import CudaCopier
 from vllm_kvplug.transfer.cuda_driver import CudaDriver

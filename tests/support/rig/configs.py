@@ -20,7 +20,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from tests.support.chat_models import add_chat_template
 from tests.support.rig.blueprint import DRAFT_TOKENS, VOCABULARY
-from vllm_kvplug.settings import vllm_transfer_config
+from vllm_kvplug.config.settings import vllm_transfer_config
 
 _SPECS_NAME_THEIR_MANAGER = hasattr(specs, "KVCacheLayerConfig")
 

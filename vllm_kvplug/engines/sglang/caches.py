@@ -13,12 +13,20 @@ from sglang.srt.runtime_context import get_parallel
 
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.shards import Shard
-from vllm_kvplug.projection.geometry import Group, GroupKind
+from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, SlidingWindow
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.transfer.copier import Pages
 
-POOL_NAMES = {GroupKind.FULL: "kv", GroupKind.WINDOW: "swa", GroupKind.STATE: "mamba"}
-COMPONENT_NAMES = {GroupKind.FULL: "FULL", GroupKind.WINDOW: "SWA", GroupKind.STATE: "MAMBA"}
+POOL_NAMES: dict[type[Group], str] = {
+    FullAttention: "kv",
+    SlidingWindow: "swa",
+    RecurrentState: "mamba",
+}
+COMPONENT_NAMES: dict[type[Group], str] = {
+    FullAttention: "FULL",
+    SlidingWindow: "SWA",
+    RecurrentState: "MAMBA",
+}
 
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
 _BUFFERS = {"MHATokenToKVPool": ("k_buffer", "v_buffer"), "MLATokenToKVPool": ("kv_buffer",)}
@@ -39,7 +47,7 @@ def read_caches(
     """What this rank holds of each group, full attention first. `kv_heads` is every layer's."""
     _check_deployment(params)
     caches = list(_caches(params, kv_heads))
-    ours = sorted(COMPONENT_NAMES[cache.group.kind] for cache in caches)
+    ours = sorted(COMPONENT_NAMES[type(cache.group)] for cache in caches)
     if ours != (theirs := sorted(component.name for component in components)):
         _refuse(f"a radix tree of {' + '.join(theirs)} over caches of {' + '.join(ours)}")
     return [(_shard(index, cache), cache.pages) for index, cache in enumerate(caches)]
@@ -60,11 +68,11 @@ def _caches(params: Any, kv_heads: int | None) -> Iterator[_Cache]:
     allocator, page_tokens = params.token_to_kv_pool_allocator, params.page_size
     pool = allocator.get_kvcache()
     dcp = get_parallel().attn_dcp_size
-    full = Group(GroupKind.FULL, page_tokens, dcp, opaque=True)
+    full = FullAttention(page_tokens, dcp, opaque=True)
     match type(pool).__name__:
         case "SWAKVPool":
             window_tokens = params.sliding_window_size
-            window = Group(GroupKind.WINDOW, page_tokens, dcp, 1, 1, window_tokens, opaque=True)
+            window = SlidingWindow(page_tokens, dcp, opaque=True, window_tokens=window_tokens)
             yield _attention(full, pool.full_kv_pool, kv_heads)
             yield _attention(window, pool.swa_kv_pool, kv_heads)
         case "HybridLinearKVPool":
@@ -72,7 +80,7 @@ def _caches(params: Any, kv_heads: int | None) -> Iterator[_Cache]:
         case _:
             yield _attention(full, pool, kv_heads)
     if allocator.state is not None:
-        yield _Cache(Group(GroupKind.STATE, page_tokens), _state_pages(allocator.state))
+        yield _Cache(RecurrentState(page_tokens), _state_pages(allocator.state))
 
 
 def _attention(group: Group, pool: Any, kv_heads: int | None) -> _Cache:
@@ -143,7 +151,7 @@ def _shard(index: int, cache: _Cache) -> Shard:
     dcp_rank = parallel.attn_dcp_rank if group.dcp > 1 else 0
     share, shares = (n // cache.replicas for n in (parallel.attn_tp_rank, parallel.attn_tp_size))
     label = (
-        f"sglang {POOL_NAMES[group.kind]}; {layout.name}; page {group.tokens_per_block}; "
+        f"sglang {POOL_NAMES[type(group)]}; {layout.name}; page {group.tokens_per_block}; "
         f"heads {share}/{shares}; dcp {dcp_rank}/{group.dcp}"
     )
     return Shard(label, index, group, layout.row_bytes, dcp_rank)

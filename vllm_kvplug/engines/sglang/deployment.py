@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from sglang.srt.runtime_context import get_model, get_parallel, get_serving
 
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.connector.sharing import host_of, namespace_of, random_key
 from vllm_kvplug.engines.sglang import compat
 from vllm_kvplug.engines.sglang.chat import learn_marks
 from vllm_kvplug.engines.sglang.identity import Namespace, model_key
-from vllm_kvplug.engines.sharing import host_of, namespace_of, random_key
 from vllm_kvplug.models.choose import choose_geometry
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.marks import ChatMarks
 from vllm_kvplug.prefix.shards import Schema, Shard
 from vllm_kvplug.projection.geometry import Geometry
-from vllm_kvplug.settings import Settings
 from vllm_kvplug.transfer.copier import Pages
 
 logger = logging.getLogger(__name__)

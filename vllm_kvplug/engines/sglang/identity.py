@@ -9,7 +9,7 @@ import torch
 from blake3 import blake3
 from sglang.srt.runtime_context import get_context, get_exec, get_lora, get_model, get_serving
 
-from vllm_kvplug.engines import checkpoints
+from vllm_kvplug.connector import identity as checkpoints
 from vllm_kvplug.prefix.keys import Key, derive_key
 
 _MODEL_SETTINGS = (

@@ -12,6 +12,11 @@ from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
 from sglang.srt.runtime_context import get_parallel
 
+from vllm_kvplug.client.pool import PoolClient
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.connector.jobs import Load
+from vllm_kvplug.connector.mover import Moved, Mover
+from vllm_kvplug.connector.sharing import kv_heads_of_every_layer
 from vllm_kvplug.engines.sglang import compat
 from vllm_kvplug.engines.sglang.caches import POOL_NAMES, read_caches
 from vllm_kvplug.engines.sglang.config import reads_prompt_positions, refuse_unsupported
@@ -22,15 +27,9 @@ from vllm_kvplug.engines.sglang.offers import Offer, path_hashes
 from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
 from vllm_kvplug.engines.sglang.plans import Plans, Points
 from vllm_kvplug.engines.sglang.provenance import Provenance
-from vllm_kvplug.engines.sharing import kv_heads_of_every_layer
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.prefix.entries import PointKind, Scope
 from vllm_kvplug.prefix.lookup import Hit
-from vllm_kvplug.projection.geometry import GroupKind
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.client import PoolClient
-from vllm_kvplug.transfer.jobs import Load
-from vllm_kvplug.transfer.mover import Moved, Mover
 from vllm_kvplug.transfer.select import copier_for
 
 logger = logging.getLogger(__name__)
@@ -70,7 +69,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         schema, scope, leads = deployment.schema, deployment.scope, deployment.leads_host
 
         self.forward_stream = forward_stream
-        self.pools = {POOL_NAMES[shard.group.kind]: pages for shard, pages in held}
+        self.pools = {POOL_NAMES[type(shard.group)]: pages for shard, pages in held}
         self.publishes_inserted_kv = schema.geometry.needs_point
         self._schema, self._geometry = schema, schema.geometry
         self._namespace = deployment.namespace
@@ -180,11 +179,9 @@ class KVPlugLinker(UnifiedCacheLinker):
     def _load(self, chain: PageChain, tokens: range, transfers: Sequence[Any]) -> Future[bool]:
         geometry, position = self._geometry, tokens.stop
         by_name = {transfer.name: transfer.device_indices for transfer in transfers}
-        slots = [by_name[POOL_NAMES[group.kind]] for group in geometry.groups]
+        slots = [by_name[POOL_NAMES[type(group)]] for group in geometry.groups]
         for group, its in zip(geometry.groups, slots, strict=True):
-            first = (
-                0 if group.kind is GroupKind.FULL else geometry.point_span(group, position).start
-            )
+            first = 0 if group.in_chunks else geometry.point_span(group, position).start
             if len(its) != position - max(first, tokens.start):
                 raise GeometryError(f"SGLang gave {len(its)} {group.kind} slots for {tokens}")
         point = None

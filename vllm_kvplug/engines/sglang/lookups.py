@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 import torch
 
+from vllm_kvplug.client.pool import PoolClient
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.engines.sglang.paging import PageChain
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.entries import PointKind, Scope
@@ -17,8 +19,6 @@ from vllm_kvplug.prefix.lookup import Hit, look_up, run
 from vllm_kvplug.prefix.queries import TIER_SHARE, Query
 from vllm_kvplug.prefix.shards import Schema
 from vllm_kvplug.projection.geometry import Geometry
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.client import PoolClient
 
 THREADS = 8
 """Threads for lookups. When all are waiting on a tier, a lookup that memory could answer queues."""

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
+from vllm_kvplug.connector.jobs import Snapshot, Store
 from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.shards import Schema
-from vllm_kvplug.projection.geometry import GroupKind
-from vllm_kvplug.transfer.jobs import Snapshot, Store
 
 
 def path_hashes(tree: Any, node: int) -> list[str]:
@@ -64,7 +63,7 @@ class Offer:
         """Each group's slots for a point at `position`, unless SGLang has dropped some."""
         slots = [full[:position]]
         for group in self._geometry.groups[1:]:
-            if group.kind is GroupKind.WINDOW:
+            if not group.is_recurrent:
                 found = self._window(self._geometry.point_span(group, position))
             elif position == self.end:
                 found = self._tree.get_component_device_value(self._node, ComponentType.MAMBA)

@@ -8,7 +8,7 @@ import torch
 from blake3 import blake3
 
 from vllm_kvplug.prefix.keys import Chain, Key
-from vllm_kvplug.projection.geometry import Geometry, GroupKind
+from vllm_kvplug.projection.geometry import Geometry
 
 
 class PageChain(Chain):
@@ -50,7 +50,7 @@ class PageTables(Sequence[Sequence[int]]):
         page_tokens = geometry.position_step_tokens
         self._columns = position // page_tokens
         self._pages = [
-            (its if group.kind is GroupKind.STATE else its[::page_tokens] // page_tokens).to(
+            (its if group.is_recurrent else its[::page_tokens] // page_tokens).to(
                 "cpu", non_blocking=True, copy=True
             )
             for group, its in zip(geometry.groups, slots, strict=False)

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from sglang.srt.runtime_context import get_exec, mamba_checkpoint_grid
 
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.engines.sglang.config import reads_prompt_positions
 from vllm_kvplug.engines.sglang.lookups import Agreement, Reach
 from vllm_kvplug.engines.sglang.metrics import Metrics
@@ -23,8 +24,7 @@ from vllm_kvplug.prefix.marks import ChatMarks
 from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
 from vllm_kvplug.prefix.requested import read_requested
 from vllm_kvplug.prefix.sampling import KindSampler
-from vllm_kvplug.projection.geometry import Geometry, GroupKind
-from vllm_kvplug.settings import Settings
+from vllm_kvplug.projection.geometry import Geometry
 
 CHECKPOINTS_PARAM = "kvplug_checkpoints"
 """The key in a request's `custom_params`, where SGLang allows no list inside an object."""
@@ -44,7 +44,7 @@ class Plans:
         self, geometry: Geometry, settings: Settings, marks: ChatMarks | None, metrics: Metrics
     ) -> None:
         self._geometry, self._metrics = geometry, metrics
-        self._has_state = any(group.kind is GroupKind.STATE for group in geometry.groups)
+        self._has_state = any(group.is_recurrent for group in geometry.groups)
         # SGLang tracks one state per prefill step: the last on this grid, from the step's start.
         self._grid_tokens = geometry.position_step_tokens
         if self._has_state and get_exec().mamba.enable_mamba_extra_buffer:

@@ -14,7 +14,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched import output
 
 from vllm_kvplug.errors import ConfigError, GeometryError
-from vllm_kvplug.projection.geometry import GroupKind
+from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, SlidingWindow
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def warn_if_untested() -> None:
 class EngineGroup:
     """One of vLLM's KV cache groups, as this process sees it."""
 
-    kind: GroupKind
+    kind: type[Group]
     specs: dict[str, Any]
     """By layer name. Empty on a pipeline stage that holds none of the group's layers."""
     block_size: int
@@ -227,12 +227,13 @@ def _read_group(index: int, group: Any) -> EngineGroup:
         manager = _manager_of(shape)
 
     # Exact classes: subclasses of these keep other things in their blocks.
-    kind = {
-        managers.FullAttentionManager: GroupKind.FULL,
-        managers.SlidingWindowManager: GroupKind.WINDOW,
-        managers.MambaManager: GroupKind.STATE,
-    }.get(manager)
-    replayed = kind is GroupKind.WINDOW and not shape.prefix_cacheable
+    kinds: dict[type, type[Group]] = {
+        managers.FullAttentionManager: FullAttention,
+        managers.SlidingWindowManager: SlidingWindow,
+        managers.MambaManager: RecurrentState,
+    }
+    kind = kinds.get(manager)
+    replayed = kind is SlidingWindow and not shape.prefix_cacheable
     if kind is None or replayed or group.host_resident or not group.enable_kv_transfer:
         raise GeometryError(
             f"group {index} ({manager.__name__}, blocks of {shape.block_size:,} tokens) is a kind "
@@ -241,7 +242,7 @@ def _read_group(index: int, group: Any) -> EngineGroup:
             "turns local attention into full attention"
         )
     window_tokens = 0
-    if kind is GroupKind.WINDOW:
+    if kind is SlidingWindow:
         window_tokens = policy.sliding_window - 1 + policy.extra_retained_tokens
     checkpoints = getattr(policy, "num_prefill_checkpoint_blocks", 0) > 0
     return EngineGroup(kind, specs, shape.block_size, shape.dcp_sharded, window_tokens, checkpoints)

@@ -10,7 +10,6 @@ from vllm.platforms import CpuArchEnum, current_platform
 from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.compat import EngineGroup
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.projection.geometry import GroupKind
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +95,7 @@ def prepare_scheduler(vllm_config: Any, groups: Sequence[EngineGroup]) -> None:
     """Call while the scheduler is being constructed, before it reads these."""
     recompute_failed_loads(vllm_config)
     cache = vllm_config.cache_config  # A `MultiConnector`'s children share this with the engine.
-    if cache.enable_prefix_caching and any(group.kind is GroupKind.STATE for group in groups):
+    if cache.enable_prefix_caching and any(group.kind.is_recurrent for group in groups):
         # Otherwise the CPU platform resets the block size once the engine is up. Steps would end
         # off the real grid, and vLLM would cache states under positions that they are not from.
         cache.user_specified_block_size = True

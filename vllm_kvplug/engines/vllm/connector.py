@@ -14,6 +14,8 @@ from vllm_kvplug.engines.vllm import compat
 compat.require_hooks()  # Before the imports that an incompatible vLLM would break.
 compat.hook_multi_connector()  # Again, for a vLLM that was told to load no plugin.
 
+from vllm_kvplug.config.settings import Settings  # noqa: E402
+from vllm_kvplug.connector.jobs import Tables  # noqa: E402
 from vllm_kvplug.engines.vllm.config import (  # noqa: E402
     prepare_scheduler,
     recompute_failed_loads,
@@ -25,8 +27,6 @@ from vllm_kvplug.engines.vllm.multi import share_handshake  # noqa: E402
 from vllm_kvplug.engines.vllm.scheduler import SchedulerSide  # noqa: E402
 from vllm_kvplug.engines.vllm.worker import WorkerSide  # noqa: E402
 from vllm_kvplug.errors import ConfigError  # noqa: E402
-from vllm_kvplug.settings import Settings  # noqa: E402
-from vllm_kvplug.transfer.jobs import Tables  # noqa: E402
 
 
 class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):

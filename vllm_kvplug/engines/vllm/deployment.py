@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from vllm_kvplug.engines.sharing import host_of
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.connector.sharing import host_of
 from vllm_kvplug.engines.vllm.messages import Deployment, Introduction
 from vllm_kvplug.errors import ConfigError, GeometryError
 from vllm_kvplug.models.choose import choose_geometry
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.shards import Schema, Shard
-from vllm_kvplug.projection.geometry import Group
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.allocator import slot_bytes
+from vllm_kvplug.projection.kinds import Group
+from vllm_kvplug.shm.slots import slot_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,8 @@ def _capacity_tokens(schema: Schema, scope: Scope, pool_bytes: int | None) -> in
     point_bytes = 0
     for shard, part in zip(schema.shards, scope.parts, strict=True):
         if part.local and not part.chunk_bytes:
-            longest = range(shard.group.window_tokens + shard.group.tokens_per_block)
+            window_tokens = getattr(shard.group, "window_tokens", 0)
+            longest = range(window_tokens + shard.group.tokens_per_block)
             point_bytes += slot_bytes(shard.size_bytes(longest))
     # A point holds up to a chunk's worth of rows too.
     chunks = (pool_bytes - point_bytes) // chunk_bytes - 1

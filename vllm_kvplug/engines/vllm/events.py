@@ -10,8 +10,8 @@ from vllm_kvplug.engines.vllm.metrics import Stats
 from vllm_kvplug.engines.vllm.pools import Pools, Question
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.projection.geometry import Geometry, GroupKind
-from vllm_kvplug.shm.protocol import Changes, Watch
+from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.rpc.protocol import Changes, Watch
 
 WATCH_INTERVAL_S = 1.0
 
@@ -20,8 +20,8 @@ class Announcer:
     """Names chunks by the engine's own block hashes, so it knows only prompts that it has seen."""
 
     def __init__(self, geometry: Geometry, hash_tokens: int) -> None:
-        kinds = [group.kind for group in geometry.groups]
-        self._group_index = kinds.index(GroupKind.FULL) if GroupKind.FULL in kinds else None
+        chunked = (index for index, group in enumerate(geometry.groups) if group.in_chunks)
+        self._group_index = next(chunked, None)
         self._chunk_tokens = geometry.chunk_tokens
         self._hash_tokens = hash_tokens
         self._resident: set[Key] = set()

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_kvplug.connector.jobs import Store
 from vllm_kvplug.projection.geometry import Geometry
-from vllm_kvplug.transfer.jobs import Store
 
 
 @dataclass(slots=True)

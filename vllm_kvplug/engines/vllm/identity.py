@@ -12,7 +12,7 @@ import vllm
 from blake3 import blake3
 from vllm.platforms import current_platform
 
-from vllm_kvplug.engines.checkpoints import (
+from vllm_kvplug.connector.identity import (
     FORMATS_READ_FROM_THE_CHECKPOINT,
     adapter_key,
     local_folder,
@@ -20,7 +20,7 @@ from vllm_kvplug.engines.checkpoints import (
     weights_key,
     without_paths,
 )
-from vllm_kvplug.engines.sharing import random_key
+from vllm_kvplug.connector.sharing import random_key
 from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.provenance import Names
 from vllm_kvplug.prefix.keys import Chain, Extra, Key, derive_key

@@ -10,12 +10,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from vllm_kvplug.connector.jobs import Load, Store
+from vllm_kvplug.connector.mover import Moved
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.queries import Message
 from vllm_kvplug.prefix.shards import Schema, Shard
-from vllm_kvplug.transfer.jobs import Load, Store
-from vllm_kvplug.transfer.mover import Moved
 
 
 @dataclass(frozen=True)

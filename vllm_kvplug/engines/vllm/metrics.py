@@ -9,10 +9,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from vllm_kvplug.connector.mover import Moved
 from vllm_kvplug.engines.vllm.admission import Admission
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
-from vllm_kvplug.transfer.mover import Moved
 
 _COUNTERS = {
     "hits": ("Requests resumed from kvplug.", ["tier", "kind"]),

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
+from vllm_kvplug.connector.jobs import Snapshot, Store, Tables
 from vllm_kvplug.engines.vllm.admission import Admission
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.shards import Schema
 from vllm_kvplug.projection.regions import NULL_BLOCK
-from vllm_kvplug.transfer.jobs import Snapshot, Store, Tables
 
 
 def snapshot_at(

@@ -5,13 +5,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.messages import Deployment
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.marks import ChatMarks
 from vllm_kvplug.prefix.planner import EngineLimits, Planner
-from vllm_kvplug.projection.geometry import GroupKind
-from vllm_kvplug.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +23,7 @@ def planner_for(
     cuts_steps: bool,
 ) -> Planner:
     geometry, kinds = deployment.schema.geometry, frozenset(settings.resume_points)
-    blocks = [g.tokens_per_block for g in geometry.groups if g.kind is GroupKind.STATE]
+    blocks = [g.tokens_per_block for g in geometry.groups if g.is_recurrent]
     hash_tokens = int(kv_cache_manager.block_pool.hash_block_size)
     step_tokens = 1
     if blocks and not cuts_steps:

@@ -9,11 +9,11 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
+from vllm_kvplug.client.pool import Pending, PoolClient
 from vllm_kvplug.engines.vllm.messages import Relayed, Returned
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.queries import Message
-from vllm_kvplug.shm.client import Pending, PoolClient
-from vllm_kvplug.shm.protocol import Pin
+from vllm_kvplug.rpc.protocol import Pin
 
 PATIENCE_S = 0.003
 """The longest that all queries together block one step. Most answers take a tenth of this."""

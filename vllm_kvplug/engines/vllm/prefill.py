@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from vllm_kvplug.connector.jobs import BlockCopy, Snapshot, Store, Tables
 from vllm_kvplug.engines.vllm.admission import Admission
 from vllm_kvplug.engines.vllm.compat import EngineGroup
 from vllm_kvplug.engines.vllm.holds import Holds
@@ -20,8 +21,6 @@ from vllm_kvplug.prefix.planner import Planner, Prompt
 from vllm_kvplug.prefix.requested import read_requested
 from vllm_kvplug.prefix.sampling import KindSampler
 from vllm_kvplug.prefix.shards import Schema
-from vllm_kvplug.projection.geometry import GroupKind
-from vllm_kvplug.transfer.jobs import BlockCopy, Snapshot, Store, Tables
 
 Checkpoint = tuple[int, int, int]
 """A state that vLLM's own cache retains: its group, block and position."""
@@ -47,7 +46,7 @@ class Prefills:
         self._stats = stats
         self._cuts_steps = cuts_steps
         self._retention_tokens = retention_tokens
-        self._states = {i: group for i, group in enumerate(groups) if group.kind is GroupKind.STATE}
+        self._states = {i: group for i, group in enumerate(groups) if group.kind.is_recurrent}
         self._checkpoints_in_kernel = any(g.checkpoints_in_kernel for g in self._states.values())
 
     def plan(self, admission: Admission, hit: Hit) -> None:

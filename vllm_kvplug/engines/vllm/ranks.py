@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from vllm_kvplug.engines.sharing import kv_heads_of_every_layer
+from vllm_kvplug.connector.sharing import kv_heads_of_every_layer
 from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.bindings import bound_tensors, require_coverage, spread_pages
 from vllm_kvplug.engines.vllm.compat import EngineGroup
@@ -21,7 +21,7 @@ from vllm_kvplug.engines.vllm.layouts import (
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.prefix.keys import derive_key
 from vllm_kvplug.prefix.shards import Shard
-from vllm_kvplug.projection.geometry import Group, GroupKind
+from vllm_kvplug.projection.kinds import Group, SlidingWindow
 from vllm_kvplug.transfer.copier import Pages
 
 _FORMAT_FIELDS = (
@@ -131,25 +131,25 @@ def _read_holding(
     require_coverage(pages, {x.name: (x.blocks, bound_tensors(x.module)) for x in layers})
 
     dcp = parallel.decode_context_parallel_size if engine_group.dcp_sharded else 1
-    group = Group(
-        kind,
+    group = kind(
         tokens_per_block=engine_group.block_size * dcp,
         dcp=dcp,
         interleave=parallel.cp_kv_cache_interleave_size if dcp > 1 else 1,
-        window_tokens=engine_group.window_tokens,
-        opaque=not orders and kind is not GroupKind.STATE,
+        opaque=not orders and not kind.is_recurrent,
     )
+    if isinstance(group, SlidingWindow):
+        group = replace(group, window_tokens=engine_group.window_tokens)
     tp = parallel.tensor_parallel_size
     tp_rank = parallel.rank % tp
     replicas = math.gcd(*(_replicas(vllm_config, layer.spec) for layer in layers))
-    cut_by_block = group.opaque or kind is GroupKind.WINDOW
+    cut_by_block = group.opaque or kind is SlidingWindow
     formats = derive_key(
         [layer.format for layer in layers],
-        group.window_tokens,
+        engine_group.window_tokens,
         group.tokens_per_block if cut_by_block else None,
     )
     label = (
-        f"{kind}; {len(layers)} layers, {layers[0].name[-80:]} to {layers[-1].name[-80:]}; "
+        f"{group.kind}; {len(layers)} layers, {layers[0].name[-80:]} to {layers[-1].name[-80:]}; "
         f"heads {tp_rank // replicas} of {tp // replicas}; "
         f"tokens {tp_rank % dcp} of {dcp} by {group.interleave}; "
         f"{pages.layout.name[:80]}; format {formats.hex()[:32]}"
@@ -157,9 +157,9 @@ def _read_holding(
     return Shard(label, index, group, pages.layout.row_bytes, tp_rank % dcp), pages
 
 
-def _orders(layers: list[_Layer], cache_dtype: str, kind: GroupKind) -> list[Order] | None:
+def _orders(layers: list[_Layer], cache_dtype: str, kind: type[Group]) -> list[Order] | None:
     """Each layer's order, or None if the group's blocks cannot be split."""
-    if kind is GroupKind.STATE or len({layer.view.shape[2] for layer in layers}) > 1:
+    if kind.is_recurrent or len({layer.view.shape[2] for layer in layers}) > 1:
         return None
     orders: list[Order] = []
     for layer in layers:

@@ -9,6 +9,7 @@ import math
 
 from vllm.v1.request import RequestStatus
 
+from vllm_kvplug.connector.jobs import Store, Tables
 from vllm_kvplug.engines.vllm.admission import Admission
 from vllm_kvplug.engines.vllm.metrics import Stats
 from vllm_kvplug.engines.vllm.offers import snapshot_at, store_up_to
@@ -16,8 +17,6 @@ from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.planner import Planner
 from vllm_kvplug.prefix.sampling import KindSampler
 from vllm_kvplug.prefix.shards import Schema
-from vllm_kvplug.projection.geometry import GroupKind
-from vllm_kvplug.transfer.jobs import Store, Tables
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
@@ -38,8 +37,8 @@ class Replies:
         self._sampler = sampler
         self._stats = stats
         self._draft_tokens = draft_tokens
-        self._has_states = any(group.kind is GroupKind.STATE for group in geometry.groups)
-        freed = [group for group in geometry.groups if group.kind is not GroupKind.FULL]
+        self._has_states = any(group.is_recurrent for group in geometry.groups)
+        freed = [group for group in geometry.groups if not group.in_chunks]
         block_tokens = max(group.tokens_per_block for group in freed or geometry.groups)
         self._block_tokens = math.lcm(block_tokens, geometry.position_step_tokens)
         # Earlier pipeline stages learn late which drafts were accepted. If the request has ended by

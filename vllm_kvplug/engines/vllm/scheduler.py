@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from vllm_kvplug.engines.sharing import namespace_of, random_key
+from vllm_kvplug.client.pool import PoolClient
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.connector.jobs import Load, Store, Tables
+from vllm_kvplug.connector.sharing import namespace_of, random_key
 from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.admission import Admission
 from vllm_kvplug.engines.vllm.deployment import deploy
@@ -24,10 +27,6 @@ from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.lookup import Hit, look_up
 from vllm_kvplug.prefix.sampling import KindSampler
-from vllm_kvplug.projection.geometry import GroupKind
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.client import PoolClient
-from vllm_kvplug.transfer.jobs import Load, Store, Tables
 
 MIN_GAIN_TOKENS = 32
 """A load costs an engine step, so it must add this much to a hit in the engine's own cache."""
@@ -57,7 +56,7 @@ class SchedulerSide:
         self._hash_tokens: int = self._block_pool.hash_block_size
         self._decode_shaped_tokens = compat.step_tokens_taken_for_decoding(vllm_config)
         self._lookahead_tokens = compat.lookahead_tokens(vllm_config)
-        has_states = any(group.kind is GroupKind.STATE for group in groups)
+        has_states = any(group.kind.is_recurrent for group in groups)
         cuts_steps = has_states and compat.hook_step_ends(
             vllm_config, kv_cache_manager, self._step_end
         )

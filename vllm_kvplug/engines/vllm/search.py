@@ -14,7 +14,7 @@ from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.lookup import Hit, Lookup
 from vllm_kvplug.prefix.queries import TIER_SHARE
-from vllm_kvplug.shm.protocol import Pin
+from vllm_kvplug.rpc.protocol import Pin
 
 MAX_AGE_S = 1.0
 """A waiting request's lookup is repeated this often, and whenever vLLM has freed blocks."""

@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from vllm_kvplug.engines.sharing import host_of
+from vllm_kvplug.client.pool import PoolClient
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.connector.jobs import Store
+from vllm_kvplug.connector.mover import Moved, Mover
+from vllm_kvplug.connector.sharing import host_of
 from vllm_kvplug.engines.vllm.compat import EngineGroup
 from vllm_kvplug.engines.vllm.identity import model_key
 from vllm_kvplug.engines.vllm.messages import Deployment, Introduction, Report, Step
 from vllm_kvplug.engines.vllm.pools import LocalPool, Relay
 from vllm_kvplug.engines.vllm.ranks import read_holdings
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.settings import Settings
-from vllm_kvplug.shm.client import PoolClient
-from vllm_kvplug.transfer.jobs import Store
-from vllm_kvplug.transfer.mover import Moved, Mover
 from vllm_kvplug.transfer.select import copier_for
 
 IDLE_WAIT_S = 0.01

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from vllm_kvplug.config.urls import TierSpec
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.storage.tier import Memory, Tier
-from vllm_kvplug.storage.urls import TierSpec
 
 
 def open_tier(spec: TierSpec, memory: Memory) -> Tier:

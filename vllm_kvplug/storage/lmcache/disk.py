@@ -7,13 +7,13 @@ from itertools import compress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from vllm_kvplug.config.urls import url_options
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.sizes import parse_size
-from vllm_kvplug.storage.folder import Folder, mark_used
+from vllm_kvplug.storage.lmcache.folder import Folder, mark_used
 from vllm_kvplug.storage.lmcache.tier import AdapterTier
 from vllm_kvplug.storage.record import record_name
 from vllm_kvplug.storage.tier import Memory, Record, RecordId
-from vllm_kvplug.storage.urls import url_options
 
 _LEAST_BYTES = 1 << 16
 

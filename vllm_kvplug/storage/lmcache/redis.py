@@ -16,12 +16,12 @@ from lmcache.v1.distributed.key_codec import encode_storage_key
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from vllm_kvplug.config.urls import url_options
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.lmcache.adapter import Adapter
 from vllm_kvplug.storage.lmcache.tier import ANSWER_S, AdapterTier, Transfer
 from vllm_kvplug.storage.record import spoil
 from vllm_kvplug.storage.tier import Memory, Record, RecordId
-from vllm_kvplug.storage.urls import url_options
 
 
 class RedisTier(AdapterTier):

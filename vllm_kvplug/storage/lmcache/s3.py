@@ -17,11 +17,11 @@ from botocore import exceptions
 from botocore.config import Config
 from lmcache.v1.distributed.key_codec import encode_storage_key
 
+from vllm_kvplug.config.urls import url_options
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.lmcache.adapter import Adapter
 from vllm_kvplug.storage.lmcache.tier import ANSWER_S, AdapterTier
 from vllm_kvplug.storage.tier import PROBE, Memory, Record, RecordId
-from vllm_kvplug.storage.urls import url_options
 
 _CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 # Who may not list a bucket is told "AccessDenied" of an object that is not there.

@@ -3,7 +3,7 @@
 import socket
 
 from vllm_kvplug.errors import ConfigError, TierError
-from vllm_kvplug.storage.remote.verbs import require_access
+from vllm_kvplug.storage.verbs import require_access
 
 Extents = list[tuple[int, int]]
 

@@ -6,16 +6,16 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+from vllm_kvplug.config.address import Address
+from vllm_kvplug.config.urls import PORT_OPTIONS, url_options
 from vllm_kvplug.errors import ConfigError, TierError
+from vllm_kvplug.rpc.blocking import deadline_in
 from vllm_kvplug.sizes import format_size, parse_size
+from vllm_kvplug.storage.driver.process import START_S, Driver, Process
 from vllm_kvplug.storage.mooncake.client import ENVIRONMENT, Client, Member
 from vllm_kvplug.storage.record import record_name, spoil
-from vllm_kvplug.storage.remote.address import Address
-from vllm_kvplug.storage.remote.channel import deadline_in
-from vllm_kvplug.storage.remote.driver import START_S, Driver, Process
-from vllm_kvplug.storage.remote.verbs import PORT_OPTIONS, matching_ports
 from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
-from vllm_kvplug.storage.urls import url_options
+from vllm_kvplug.storage.verbs import matching_ports
 
 logger = logging.getLogger(__name__)
 

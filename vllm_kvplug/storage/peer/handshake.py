@@ -12,7 +12,7 @@ import hmac
 import os
 
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.storage.remote.channel import Channel
+from vllm_kvplug.rpc.blocking import Channel
 
 SECRET_VARIABLE = "KVPLUG_PEER_SECRET"
 MIN_SECRET_BYTES = 16

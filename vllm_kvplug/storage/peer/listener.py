@@ -5,16 +5,15 @@ import socket
 import threading
 from urllib.parse import urlsplit
 
+from vllm_kvplug.config.address import Address, listen_url
+from vllm_kvplug.config.urls import PORT_OPTIONS, url_options
 from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.rpc.blocking import Channel, deadline_in
+from vllm_kvplug.storage.driver.process import Driver
 from vllm_kvplug.storage.peer import handshake
 from vllm_kvplug.storage.peer.rdma import start_driver
 from vllm_kvplug.storage.peer.session import Session, Source, refuse
-from vllm_kvplug.storage.remote.address import Address, listen_url
-from vllm_kvplug.storage.remote.channel import Channel, deadline_in
-from vllm_kvplug.storage.remote.driver import Driver
-from vllm_kvplug.storage.remote.verbs import PORT_OPTIONS
 from vllm_kvplug.storage.tier import Memory
-from vllm_kvplug.storage.urls import url_options
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from vllm_kvplug.prefix.entries import MAX_LABEL_BYTES
 from vllm_kvplug.prefix.keys import KEY_BYTES
-from vllm_kvplug.storage.record import MAX_LABEL_BYTES
 
 MAX_BATCH = 4096
 MAX_HOLD_S = 120.0

@@ -5,11 +5,11 @@ from contextlib import suppress
 from itertools import count
 
 from vllm_kvplug.errors import ConfigError, TierError
+from vllm_kvplug.rpc.blocking import deadline_in
+from vllm_kvplug.storage.driver.process import Driver, Process
 from vllm_kvplug.storage.peer.slime import Endpoints
-from vllm_kvplug.storage.remote.channel import deadline_in
-from vllm_kvplug.storage.remote.driver import Driver, Process
-from vllm_kvplug.storage.remote.verbs import matching_ports
 from vllm_kvplug.storage.tier import Memory
+from vllm_kvplug.storage.verbs import matching_ports
 
 Extents = Iterable[tuple[int, int]]
 

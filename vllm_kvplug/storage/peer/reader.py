@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from itertools import chain, compress
 from typing import Any, TypeVar
 
+from vllm_kvplug.config.address import Address
 from vllm_kvplug.errors import TierError
+from vllm_kvplug.rpc.blocking import Channel, seconds_until
+from vllm_kvplug.storage.driver.process import Driver
 from vllm_kvplug.storage.peer import handshake
 from vllm_kvplug.storage.peer.protocol import (
     MAX_HOLD_S,
@@ -22,9 +25,6 @@ from vllm_kvplug.storage.peer.protocol import (
     Release,
 )
 from vllm_kvplug.storage.peer.rdma import Endpoint
-from vllm_kvplug.storage.remote.address import Address
-from vllm_kvplug.storage.remote.channel import Channel, seconds_until
-from vllm_kvplug.storage.remote.driver import Driver
 from vllm_kvplug.storage.tier import Record, RecordId
 
 Reply = TypeVar("Reply", bound=Message)

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.rpc.blocking import Channel, deadline_in
+from vllm_kvplug.storage.driver.process import Driver
 from vllm_kvplug.storage.peer.protocol import (
     IDLE_S,
     Connect,
@@ -23,8 +25,6 @@ from vllm_kvplug.storage.peer.protocol import (
     Request,
 )
 from vllm_kvplug.storage.peer.rdma import Endpoint
-from vllm_kvplug.storage.remote.channel import Channel, deadline_in
-from vllm_kvplug.storage.remote.driver import Driver
 from vllm_kvplug.storage.tier import Memory, Record, RecordId
 
 

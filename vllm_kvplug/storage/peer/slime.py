@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.storage.remote.verbs import require_access
+from vllm_kvplug.storage.verbs import require_access
 
 _REGION = "pool"
 _READS_PER_POST = 1024

@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 from urllib.parse import urlsplit
 
+from vllm_kvplug.config.address import Address
+from vllm_kvplug.config.urls import PORT_OPTIONS, url_options
 from vllm_kvplug.errors import TierError
+from vllm_kvplug.rpc.blocking import deadline_in
 from vllm_kvplug.storage.peer.handshake import peer_secret
 from vllm_kvplug.storage.peer.protocol import IDLE_S, MAX_BATCH
 from vllm_kvplug.storage.peer.rdma import start_driver
 from vllm_kvplug.storage.peer.reader import Reader
-from vllm_kvplug.storage.remote.address import Address
-from vllm_kvplug.storage.remote.channel import deadline_in
-from vllm_kvplug.storage.remote.verbs import PORT_OPTIONS
 from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
-from vllm_kvplug.storage.urls import url_options
 
 Item = TypeVar("Item")
 

@@ -1,0 +1,1 @@
+"""`kvplug bench`: each command, and the measurement behind it."""

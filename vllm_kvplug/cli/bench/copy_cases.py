@@ -1,0 +1,109 @@
+"""Real models' caches on one rank, and a scattered workload for each."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+
+import torch
+
+from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState
+from vllm_kvplug.projection.layout import PageLayout, Plane
+from vllm_kvplug.projection.regions import Projector
+from vllm_kvplug.shm.slots import Extent
+from vllm_kvplug.sizes import whole_pages
+from vllm_kvplug.transfer.copier import Copy, Pages
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    name: str
+    group: Group
+    slot_tokens: int
+    layers: int
+    layer: tuple[Plane, ...]
+    """The planes of one layer, in a buffer of its own."""
+    cpu_only: bool = False
+
+
+def _cpu_backend_layer(heads: int, dim: int, tokens: int) -> tuple[Plane, ...]:
+    """For each head, 16-bit K as [dim, token], then V as [token, dim]."""
+    half_bytes = tokens * dim * 2
+    page_bytes = heads * 2 * half_bytes
+    return tuple(
+        plane
+        for start in range(0, page_bytes, 2 * half_bytes)
+        for plane in (
+            Plane(0, start, page_bytes, 2, dim, tokens * 2),
+            Plane(0, start + half_bytes, page_bytes, dim * 2),
+        )
+    )
+
+
+CASES = (
+    Case(
+        "Kimi-K3 at DCP8",
+        FullAttention(12_288, dcp=8),
+        slot_tokens=1_536,
+        layers=24,
+        layer=(Plane(0, 0, 1_536 * 576, 576),),
+    ),
+    Case(
+        "Qwen3.5-27B state",
+        RecurrentState(784),
+        slot_tokens=784,
+        layers=48,
+        layer=(Plane(0, 0, 784 * 4_096, 3 * 10_240 * 2 + 48 * 128 * 128 * 4),),
+    ),
+    Case(
+        "Llama-3.1-8B, blocks of 16",
+        FullAttention(16),
+        slot_tokens=256,
+        layers=32,
+        layer=(Plane(0, 0, 16 * 4_096, 4_096),),
+    ),
+    Case(
+        "Llama-3.1-8B, CPU backend's layout",
+        FullAttention(128),
+        slot_tokens=256,
+        layers=32,
+        layer=_cpu_backend_layer(heads=8, dim=128, tokens=128),
+        cpu_only=True,
+    ),
+)
+
+
+class Workload:
+    """One request of at least `min_bytes`, in shuffled blocks of pages full of random bytes."""
+
+    def __init__(self, case: Case, min_bytes: int, device: torch.device) -> None:
+        group = case.group
+        planes = tuple(replace(p, buffer=layer) for layer in range(case.layers) for p in case.layer)
+        layout = PageLayout(case.name, planes, group.rows_per_block, pages=0)
+        self.slot_bytes = len(group.rows(range(case.slot_tokens), 0)) * layout.row_bytes
+        slots = math.ceil(min_bytes / self.slot_bytes)
+        self.size_bytes = slots * self.slot_bytes
+        self._slot_stride_bytes = whole_pages(self.slot_bytes)
+        self.pool_bytes = slots * self._slot_stride_bytes
+        self._tokens = range(0, slots * case.slot_tokens, case.slot_tokens)
+
+        blocks = len(group.columns(range(self._tokens.stop)))
+        self.table = random.Random(0).sample(range(1, blocks + 1), blocks)
+        layer_bytes = (blocks + 1) * case.layer[0].page_stride_bytes
+        buffers = tuple(_random_bytes(layer_bytes, device) for _ in range(case.layers))
+        self.pages = Pages(replace(layout, pages=blocks + 1), buffers)
+        self._projector = Projector(group, self.pages.layout)
+
+    def copies(self) -> list[Copy]:
+        copies = []
+        for slot, start in enumerate(self._tokens):
+            stop = start + self._tokens.step
+            first = stop - 1 if self._projector.group.is_recurrent else start
+            region = self._projector.project(self.table, range(first, stop))
+            extent = Extent(slot * self._slot_stride_bytes, self.slot_bytes)
+            copies.append(Copy(self.pages, region, (extent,)))
+        return copies
+
+
+def _random_bytes(size_bytes: int, device: torch.device) -> torch.Tensor:
+    words = torch.empty(size_bytes // 8, dtype=torch.int64, device=device)
+    return words.random_(-(2**63), None).view(torch.uint8)

@@ -1,0 +1,63 @@
+"""Questions to a running pool from the command line. They never start one."""
+
+import contextlib
+import os
+import select
+import signal
+import time
+from pathlib import Path
+
+from vllm_kvplug.client.connection import Channel, NoPool
+from vllm_kvplug.errors import PoolError
+from vllm_kvplug.rpc.protocol import Hello, Report, Stats, Stop
+from vllm_kvplug.shm.linux import pidfd_open
+from vllm_kvplug.shm.stats import PoolStats
+
+_TIMEOUT_S = 10.0
+
+
+def read_stats(path: Path, timeout_s: float = _TIMEOUT_S) -> PoolStats:
+    channel = Channel(path, Hello(None))
+    try:
+        report = channel.send(Stats()).result(timeout_s)
+    finally:
+        channel.close("done")
+    if not isinstance(report, Report):
+        raise PoolError(f"the pool (pid {channel.peer.pid}) does not answer; `kvplug stop` ends it")
+    return report.stats
+
+
+def stop_pool(path: Path, timeout_s: float = _TIMEOUT_S) -> bool:
+    """End the pool, even a frozen one or one of another version. False if none was running."""
+    try:
+        channel = Channel(path, Hello(None))
+    except NoPool:
+        return False
+    with contextlib.ExitStack() as stack:
+        stack.callback(channel.close, "done")
+        try:
+            process = pidfd_open(channel.peer.pid)
+            stack.callback(os.close, process)
+        except OSError:  # It runs in another container.
+            process = None
+        try:
+            asked = channel.send(Stop()).result(timeout_s) is not None
+        except PoolError:
+            asked = False
+        if process is None:
+            if not asked:
+                raise PoolError("the pool cannot be stopped from here: end its process")
+            deadline = time.monotonic() + timeout_s
+            while path.exists() and time.monotonic() < deadline:
+                time.sleep(0.02)
+            return True
+        # Signal only what has not ended, since its pid may then be another's.
+        for patience_s, ending in (
+            (timeout_s if asked else 0, signal.SIGTERM),
+            (timeout_s, signal.SIGKILL),
+        ):
+            if not select.select([process], [], [], patience_s)[0]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(channel.peer.pid, ending)
+        select.select([process], [], [], timeout_s)
+    return True

@@ -1,0 +1,1 @@
+"""Settings, and the addresses, URLs and files that users write them in."""

@@ -1,0 +1,1 @@
+"""What the vLLM and SGLang adapters share. It imports neither engine."""

@@ -1,0 +1,80 @@
+"""Stores and loads, as a scheduler describes them to every rank."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vllm_kvplug.prefix.entries import Point
+from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.projection.geometry import Geometry
+
+Tables = Sequence[Sequence[int]]
+"""One block table for each group."""
+
+
+class BlockCopy(NamedTuple):
+    """Sets one group's running state aside, in a spare block of the engine's."""
+
+    group_index: int
+    source: int
+    target: int
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A resume point, and the blocks that hold it."""
+
+    point: Point
+    tables: Tables
+    block_copies: Sequence[BlockCopy] = ()
+    """They fill blocks of `tables`, and must run before the engine's next forward pass."""
+
+    def reads(self, geometry: Geometry) -> Iterator[tuple[int, Sequence[int], range]]:
+        """Each group's index and table, and the tokens read from it."""
+        for index, group in enumerate(geometry.groups):
+            yield index, self.tables[index], geometry.point_span(group, self.point.position)
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Offers the chunks of `chain` deeper than `skip_chunks`, and some resume points."""
+
+    chain: list[Key]
+    skip_chunks: int
+    tables: Tables
+    snapshots: Sequence[Snapshot] = ()
+
+    @property
+    def block_copies(self) -> list[BlockCopy]:
+        return [copy for snapshot in self.snapshots for copy in snapshot.block_copies]
+
+    def reads(self, geometry: Geometry) -> Iterator[tuple[int, Sequence[int], range]]:
+        """Each group's index and table, and the tokens read from it, for all that is offered."""
+        size = geometry.chunk_tokens
+        tokens = range(self.skip_chunks * size, (len(self.chain) - 1) * size)
+        for index, group in enumerate(geometry.groups):
+            if group.in_chunks:
+                yield index, self.tables[index], tokens
+        for snapshot in self.snapshots:
+            yield from snapshot.reads(geometry)
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Restores `tokens` from the chunks of `chain` and from `point`. Writes no other token."""
+
+    chain: list[Key]
+    point: Point | None
+    tokens: range
+    tables: Tables
+
+    def is_complete(self, geometry: Geometry) -> bool:
+        """Whether the entries hold all that continuing after `tokens` needs."""
+        depth = len(self.chain) - 1
+        if self.point is None:
+            return not geometry.needs_point and self.tokens.stop <= depth * geometry.chunk_tokens
+        if self.point.position // geometry.chunk_tokens != depth:
+            return False
+        if geometry.needs_point:
+            return self.tokens.stop == self.point.position
+        return self.tokens.stop <= self.point.position

@@ -1,0 +1,235 @@
+"""Runs one rank's stores (reserve, copy, commit) and loads (pin, copy, release)."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+import torch
+
+from vllm_kvplug.client.pool import PoolClient
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.connector.jobs import Load, Store, Tables
+from vllm_kvplug.errors import GeometryError, PoolError
+from vllm_kvplug.prefix.entries import Scope
+from vllm_kvplug.prefix.shards import Schema, Shard
+from vllm_kvplug.projection.regions import Projector
+from vllm_kvplug.rpc.protocol import NO_LEASE, Commit, Granted, Pin, Release, Reserve
+from vllm_kvplug.shm.slots import Slot
+from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages
+from vllm_kvplug.transfer.plain import copy_page
+
+logger = logging.getLogger(__name__)
+Job = TypeVar("Job")
+
+_QUIET_S = 60.0
+"""After a failure is logged, others of its type are only counted for this long."""
+
+
+@dataclass(frozen=True, slots=True)
+class Moved:
+    """How a job ended. A store of what the pool has already, or has no room for, is ok."""
+
+    ok: bool
+    size_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class _Holding:
+    group_index: int
+    projector: Projector
+    pages: Pages
+
+
+class Mover:
+    """Loads and stores each have a thread and a connection, so a load never waits for a store.
+
+    Call it from the engine's thread: a job starts once the device work queued so far is done.
+    Its future never raises, and once it is done the job no longer touches the engine's pages.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        schema: Schema,
+        scope: Scope,
+        held: Sequence[tuple[Shard, Pages]],
+        copier: Copier,
+        counts_hits: bool = True,
+    ) -> None:
+        """Of the ranks on one host, only one `counts_hits`: they all run the same loads."""
+        self._counts_hits = counts_hits
+        self._geometry = schema.geometry
+        self._copier = copier
+        self._holdings = {
+            schema.shards.index(shard): _Holding(
+                shard.group_index, Projector(shard.group, pages.layout, shard.dcp_rank), pages
+            )
+            for shard, pages in held
+        }
+        self._stores = _Lane("store", settings, scope, self._store)
+        self._loads = _Lane("load", settings, scope, self._load)
+
+    def store(self, job: Store) -> Future[Moved]:
+        """Its block copies are queued on the engine's stream before this returns."""
+        try:
+            for group_index, source, target in job.block_copies:
+                for holding in self._holdings.values():
+                    if holding.group_index == group_index:
+                        copy_page(holding.pages, source, target)
+        except Exception:
+            logger.exception("A state could not be set aside, and is not stored")
+            job = replace(job, snapshots=())
+        return self._stores.submit(job, self._copier.mark())
+
+    def load(self, job: Load) -> Future[Moved]:
+        return self._loads.submit(job, self._copier.mark())
+
+    def close(self) -> None:
+        """Finish every job, then disconnect."""
+        self._loads.close()
+        self._stores.close()
+
+    def _store(self, client: PoolClient, job: Store, after: object) -> int:
+        self._check_groups(job.tables, *(snapshot.tables for snapshot in job.snapshots))
+        for group_index, table, tokens in job.reads(self._geometry):
+            for holding in self._holdings.values():
+                if holding.group_index == group_index:
+                    holding.projector.check(table, tokens)
+
+        points = [snapshot.point for snapshot in job.snapshots]
+        granted = client.call(Reserve(job.chain, job.skip_chunks, points, list(self._holdings)))
+        if not isinstance(granted, Granted) or granted.lease == NO_LEASE:
+            return 0
+        try:
+            copies = [self._chunk_copy(slot, job.tables) for slot in granted.chunks]
+            for slot in granted.points:
+                snapshot = job.snapshots[slot.index]
+                copies.append(self._point_copy(slot, snapshot.tables, snapshot.point.position))
+            self._copier.store(client.memory, copies, after)
+        except Exception:
+            client.call(Release(granted.lease))
+            raise
+        client.call(Commit(granted.lease))
+        return _size_bytes(copies)
+
+    def _load(self, client: PoolClient, job: Load, after: object) -> int:
+        self._check_groups(job.tables)
+        if not job.is_complete(self._geometry):
+            raise GeometryError(f"what was found cannot restore {job.tokens.stop:,} tokens")
+        blanks = [
+            Blank(h.pages, h.projector.rest_of_block(job.tables[h.group_index], job.tokens.stop))
+            for h in self._holdings.values()
+        ]
+
+        skip_chunks = job.tokens.start // self._geometry.chunk_tokens
+        point_key = job.point.key if job.point else None
+        parts = list(self._holdings)
+        granted = client.call(Pin(job.chain, skip_chunks, point_key, parts, self._counts_hits))
+        if not isinstance(granted, Granted):
+            raise PoolError("the entries were evicted after the lookup")
+        try:
+            self._check_nothing_is_missing(job, skip_chunks, granted)
+            copies = [self._chunk_copy(slot, job.tables, job.tokens) for slot in granted.chunks]
+            if point := job.point:
+                copies += [
+                    self._point_copy(slot, job.tables, point.position, job.tokens)
+                    for slot in granted.points
+                ]
+            self._copier.load(client.memory, copies, blanks, after)
+        finally:
+            # The answer also proves that the pin held for the whole copy.
+            client.call(Release(granted.lease))
+        return _size_bytes(copies)
+
+    def _check_groups(self, *all_tables: Tables) -> None:
+        for tables in all_tables:
+            if len(tables) != len(self._geometry.groups):
+                raise GeometryError(
+                    f"{len(tables)} block tables for {len(self._geometry.groups)} groups"
+                )
+
+    def _check_nothing_is_missing(self, job: Load, skip_chunks: int, granted: Granted) -> None:
+        chunked = sum(h.projector.group.in_chunks for h in self._holdings.values())
+        chunks = chunked * max(len(job.chain) - 1 - skip_chunks, 0)
+        points = sum(job.point.part_bytes[part] > 0 for part in self._holdings) if job.point else 0
+        if (len(granted.chunks), len(granted.points)) != (chunks, points):
+            raise PoolError("the pool pinned other objects than were asked for")
+
+    def _chunk_copy(self, slot: Slot, tables: Tables, only: range | None = None) -> Copy:
+        return self._copy(slot, tables, self._geometry.chunk_span(slot.index), only)
+
+    def _point_copy(
+        self, slot: Slot, tables: Tables, position: int, only: range | None = None
+    ) -> Copy:
+        group = self._geometry.groups[self._holdings[slot.part].group_index]
+        return self._copy(slot, tables, self._geometry.point_span(group, position), only)
+
+    def _copy(self, slot: Slot, tables: Tables, stored: range, only: range | None) -> Copy:
+        holding = self._holdings[slot.part]
+        region = holding.projector.project(tables[holding.group_index], stored, only)
+        return Copy(holding.pages, region, slot.extents)
+
+
+class _Lane(Generic[Job]):
+    """A thread that runs jobs of one kind in order, on its own connection."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        scope: Scope,
+        run: Callable[[PoolClient, Job, object], int],
+    ) -> None:
+        self._run = run
+        self._failures = _FailureLog(name)
+        self._client = PoolClient(settings, scope, map_memory=True)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"kvplug-{name}")
+
+    def submit(self, job: Job, after: object) -> Future[Moved]:
+        return self._thread.submit(self._attempt, job, after, time.monotonic())
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._client.close()
+
+    def _attempt(self, job: Job, after: object, submitted: float) -> Moved:
+        try:
+            with torch.inference_mode():
+                size_bytes = self._run(self._client, job, after)
+            return Moved(True, size_bytes, time.monotonic() - submitted)
+        except Exception as error:
+            self._failures.note(error)
+        return Moved(False, 0, time.monotonic() - submitted)
+
+
+class _FailureLog:
+    """Logs failed jobs at a limited rate: with the pool down, every request has some."""
+
+    def __init__(self, job_name: str) -> None:
+        self._job_name = job_name
+        self._logged_at: dict[type[Exception], float] = {}
+        self._unlogged: Counter[type[Exception]] = Counter()
+
+    def note(self, error: Exception) -> None:
+        kind, now = type(error), time.monotonic()
+        message = f"A {self._job_name} failed: {error}"
+        if kind in self._logged_at and now - self._logged_at[kind] < _QUIET_S:
+            self._unlogged[kind] += 1
+            logger.debug(message)
+            return
+        self._logged_at[kind] = now
+        if unlogged := self._unlogged.pop(kind, 0):
+            message += f" ({unlogged:,} more failed since the last such message)"
+        if isinstance(error, PoolError | GeometryError):
+            logger.warning(message)
+        else:
+            logger.error(message, exc_info=error)
+
+
+def _size_bytes(copies: Sequence[Copy]) -> int:
+    return sum(extent.length_bytes for copy in copies for extent in copy.extents)

@@ -1,0 +1,1 @@
+"""The pool process: `kvplug serve`."""

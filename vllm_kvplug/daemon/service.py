@@ -1,0 +1,82 @@
+"""A pool process from start to stop: memory, index, tiers and sockets, put together."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import signal
+import socket
+import threading
+from collections.abc import Callable
+
+from vllm_kvplug.client.launch import storage_digest
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.daemon.headroom import SPARE_BYTES, available_bytes, choose_pool_bytes
+from vllm_kvplug.daemon.server import Server, Tiers
+from vllm_kvplug.rpc.endpoint import claim
+from vllm_kvplug.shm.limits import MAX_CONNECTIONS
+from vllm_kvplug.shm.memory import PoolMemory, create_memory, populate_in_background
+from vllm_kvplug.shm.pool import Pool
+from vllm_kvplug.sizes import format_size
+from vllm_kvplug.storage.manager import open_tiering
+from vllm_kvplug.storage.peer.source import offer
+
+logger = logging.getLogger(__name__)
+
+_FILL_STEP_BYTES = 64 << 20
+
+
+def run_pool(
+    settings: Settings, on_ready: Callable[[Server], None], idle_exit_s: float | None = None
+) -> None:
+    """Serve until stopped. Whatever is wrong with `settings` is raised before `on_ready`."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with claim(settings.socket) as listener:
+        asyncio.run(_serve(settings, listener, on_ready, idle_exit_s))
+
+
+async def _serve(
+    settings: Settings,
+    listener: socket.socket,
+    on_ready: Callable[[Server], None],
+    idle_exit_s: float | None,
+) -> None:
+    loop = asyncio.get_running_loop()
+    memory = create_memory(choose_pool_bytes(settings.pool_size, available_bytes()))
+    pool = Pool(memory.size_bytes)
+    async with contextlib.AsyncExitStack() as stack:
+        tiers: Tiers | None = None
+        if settings.storage:
+            tiers = await stack.enter_async_context(open_tiering(settings.storage, pool, memory))
+            populate_in_background(memory)
+        if settings.listen:
+            await stack.enter_async_context(offer(pool, memory, settings.listen))
+        listener.listen(MAX_CONNECTIONS)
+        server = Server(listener, pool, memory, storage_digest(settings), tiers, idle_exit_s)
+        stack.callback(server.close)
+        if settings.metrics:
+            from vllm_kvplug.daemon.metrics import serve_metrics
+
+            await stack.enter_async_context(serve_metrics(settings.metrics, server.stats))
+        for stop_signal in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(stop_signal, server.stopping.set)
+        threading.Thread(target=_fill, args=(memory, pool, loop), name="fill", daemon=True).start()
+        on_ready(server)
+        logger.info("serving %s on %s", format_size(memory.size_bytes), settings.socket)
+        await server.stopping.wait()
+        logger.info("stopping")
+
+
+def _fill(memory: PoolMemory, pool: Pool, loop: asyncio.AbstractEventLoop) -> None:
+    """Back the memory with pages ahead of use. If they run short, make do with fewer."""
+    for offset in range(0, memory.size_bytes, _FILL_STEP_BYTES):
+        step_bytes = min(_FILL_STEP_BYTES, memory.size_bytes - offset)
+        with contextlib.suppress(OSError):
+            if available_bytes() >= step_bytes + SPARE_BYTES:
+                os.posix_fallocate(memory.fd, offset, step_bytes)
+                continue
+        logger.warning("memory ran short, so the pool keeps to %s", format_size(offset))
+        loop.call_soon_threadsafe(pool.store.allocator.retire, offset)
+        return

@@ -1,0 +1,1 @@
+"""Runs a transport library (DLSlime, Mooncake) in a child process."""

@@ -1,1 +1,0 @@
-"""What the tiers on other hosts share: addresses, channels, RDMA devices, driver processes."""

@@ -1,1 +1,0 @@
-"""What `kvplug bench copy` measures."""
