@@ -29,7 +29,7 @@ class HostDriver:
         ctypes.string_at(address, 1)  # Still mapped.
         del self.pinned[address]
 
-    def follow(self, stream, event_handle):
+    def wait_on_stream(self, stream, event_handle):
         stream.append(lambda: event_handle())
 
     def copy(self, stream, *columns):

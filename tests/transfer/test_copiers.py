@@ -20,8 +20,8 @@ from vllm_kvplug.transfer.plain import PlainCopier
 
 CPU = torch.device("cpu")
 COPIERS = {
-    "compiled": lambda: CpuCopier(in_tracks=False),
-    "compiled, in tracks": lambda: CpuCopier(in_tracks=True),
+    "compiled": lambda: CpuCopier(interleaved=False),
+    "compiled, interleaved": lambda: CpuCopier(interleaved=True),
     "plain": lambda: PlainCopier(CPU),
     "batched": lambda: CudaCopier(CPU, HostDriver()),
 }

@@ -59,7 +59,7 @@ def test_a_round_trip_calls_the_driver_as_it_is_declared(library):
 def test_a_failing_call_is_named_and_leaves_the_thread_as_it_was(library):
     driver = CudaDriver(3, library)
     with pytest.raises(OSError, match="cuStreamWaitEvent failed with CUDA error 1"):
-        driver.follow(driver.stream(), 0)
+        driver.wait_on_stream(driver.stream(), 0)
     assert ctypes.CDLL(library).is_restored()
 
 

@@ -22,8 +22,8 @@ def test_host_memory_gets_the_compiled_copier(name, caplog):
 
 @pytest.mark.parametrize("broken", [kernel.STORE, kernel.LOAD, kernel.ZERO])
 def test_a_copier_that_gets_a_byte_wrong_is_not_used(broken, monkeypatch, caplog):
-    follow = kernel.follow
-    monkeypatch.setattr(kernel, "follow", lambda a, *plan: a == broken or follow(a, *plan))
+    execute = kernel.execute
+    monkeypatch.setattr(kernel, "execute", lambda a, *plan: a == broken or execute(a, *plan))
     assert isinstance(copier_for(CPU), PlainCopier)
     assert "wrong bytes" in caplog.text
 
@@ -44,7 +44,7 @@ def test_a_device_that_cannot_be_copied_stops_start_up():
 
 @pytest.mark.slow
 def test_a_damaged_compiler_cache_only_costs_time(tmp_path):
-    script = "from vllm_kvplug.transfer.kernel import follow; assert follow.signatures"
+    script = "from vllm_kvplug.transfer.kernel import execute; assert execute.signatures"
     command, env = [sys.executable, "-c", script], {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run(command, env=env, check=True)
     [code] = tmp_path.rglob("*.nbc")

@@ -14,7 +14,7 @@ from vllm_kvplug.shm.slots import Extent
 
 @dataclass(frozen=True, eq=False)
 class Pages:
-    """One group's cache on one rank. Make it once: copiers check it at its first use."""
+    """One KV cache group's tensors on one rank. Reuse the object: its validation is cached."""
 
     layout: PageLayout
     buffers: tuple[torch.Tensor, ...]
@@ -23,7 +23,7 @@ class Pages:
 
 @dataclass(frozen=True, slots=True)
 class Copy:
-    """One slot and its rows in pages.
+    """One slot of the pool, and the rows of the engine's pages that it is copied to or from.
 
     The slot holds each plane's lanes in order, each `region.slot_rows` rows long.
     """
@@ -35,21 +35,24 @@ class Copy:
 
 @dataclass(frozen=True, slots=True)
 class Blank:
-    """Rows to fill with zeros."""
+    """Rows of the engine's pages to fill with zeros, such as the rest of a partly loaded block."""
 
     pages: Pages
     spans: tuple[Span, ...]
 
 
 class Copier(ABC):
-    """`store` and `load` block without the GIL until the bytes have landed.
+    """`store` and `load` release the GIL, and return when the copy is complete.
 
     One thread may store while another loads. Both raise `GeometryError`, before any byte moves,
     if a copy reaches outside its pages or the pool, or its extents are not exactly its slot.
     """
 
     def mark(self) -> object:
-        """On the engine's thread: name the device work queued so far, for `after`."""
+        """Record an event on the current stream. Call it on the engine's thread.
+
+        A copy that is given the event as `after` starts once the GPU has reached it.
+        """
         return None
 
     @abstractmethod

@@ -13,23 +13,22 @@ from vllm_kvplug.transfer.plan import plan_blanks, plan_copies
 _CPU = torch.device("cpu")
 
 
-def _gains_from_tracks() -> bool:
-    """Intel's prefetchers stop at the end of a page, so reading several at once keeps them busy.
+def _gains_from_interleaving() -> bool:
+    """Intel's prefetchers stop at a 4 KiB boundary, so reading several pages at once is faster.
 
-    AMD's processors lose up to a third of their speed that way, when a run's source and target
-    lie at about the same place in their pages.
+    On AMD it is up to a third slower when source and target have similar offsets in their pages.
     """
     with Path("/proc/cpuinfo").open() as lines:
         return "GenuineIntel" in next((line for line in lines if "vendor_id" in line), "")
 
 
 class CpuCopier(Copier):
-    def __init__(self, in_tracks: bool | None = None) -> None:
-        self._in_tracks = _gains_from_tracks() if in_tracks is None else in_tracks
+    def __init__(self, interleaved: bool | None = None) -> None:
+        self._interleaved = _gains_from_interleaving() if interleaved is None else interleaved
 
     def store(self, memory: PoolMemory, copies: Sequence[Copy], after: object = None) -> None:
         for plan in plan_copies(memory, copies, _CPU):
-            kernel.follow(kernel.STORE, *plan, self._in_tracks)
+            kernel.execute(kernel.STORE, *plan, self._interleaved)
 
     def load(
         self,
@@ -40,6 +39,6 @@ class CpuCopier(Copier):
     ) -> None:
         loads, zeros = plan_copies(memory, copies, _CPU), plan_blanks(blanks, _CPU)
         for plan in loads:
-            kernel.follow(kernel.LOAD, *plan, self._in_tracks)
+            kernel.execute(kernel.LOAD, *plan, self._interleaved)
         for plan in zeros:
-            kernel.follow(kernel.ZERO, *plan, self._in_tracks)
+            kernel.execute(kernel.ZERO, *plan, self._interleaved)

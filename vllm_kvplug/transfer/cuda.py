@@ -22,7 +22,7 @@ _ZEROS_BYTES = 4 << 20
 _MAX_BATCH_COPIES = 4096
 """Per driver call. Driver 580 is reported to crash at 51,828, and to hang under many calls."""
 _MAX_BATCH_BYTES = 256 << 20
-"""Per driver call. What a killed worker has in flight must land within `lifeline.GRACE_S`."""
+"""Per driver call. A killed worker's queued copies must finish within `lifeline.GRACE_S`."""
 _BATCHES_IN_FLIGHT = 2
 """Per stream: the device runs one while the next is submitted."""
 
@@ -65,7 +65,7 @@ class CudaCopier(Copier):
 
 
 class _CopyStream:
-    """A stream that never has more than `_BATCHES_IN_FLIGHT` bounded batches queued."""
+    """A CUDA stream with at most `_BATCHES_IN_FLIGHT` batches queued, each of bounded size."""
 
     def __init__(self, driver: CudaDriver) -> None:
         self._driver = driver
@@ -75,10 +75,10 @@ class _CopyStream:
 
     @contextmanager
     def job(self, after: object) -> Iterator[None]:
-        """Start once the engine's marked work is done, and end once every copy has landed."""
+        """Wait for the engine's event on entry, and for every queued copy on exit."""
         if after is not None:
-            self._driver.follow(self._stream, after.cuda_event)  # type: ignore[attr-defined]
-            # Copies queued behind a stuck step could land at any time after this process dies.
+            self._driver.wait_on_stream(self._stream, after.cuda_event)  # type: ignore[attr-defined]
+            # Copies queued behind a stuck step could run at any time after this process dies.
             self._drain()
         try:
             yield
@@ -88,7 +88,7 @@ class _CopyStream:
     def copy(self, targets: Table, sources: Table, lengths_bytes: Table) -> None:
         for batch in _batches(lengths_bytes):
             end = next(self._batch_ends)
-            self._driver.wait(end)  # For the earlier batch that this event stood for.
+            self._driver.wait(end)  # For the earlier batch that last recorded this event.
             self._driver.copy(self._stream, targets[batch], sources[batch], lengths_bytes[batch])
             self._driver.record(end, self._stream)
 

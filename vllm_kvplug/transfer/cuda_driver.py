@@ -1,4 +1,4 @@
-"""Our only vendor calls: NVIDIA's driver, 12.8 or later. Each releases the GIL."""
+"""The calls that kvplug makes to NVIDIA's driver (CUDA 12.8 or later). Each releases the GIL."""
 
 import ctypes
 from collections.abc import Iterator
@@ -50,14 +50,14 @@ class CudaDriver:
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)
 
     def stream(self) -> Stream:
-        """Not one of torch's: it lends each of its streams to many users, graph capture too."""
+        """A private stream. torch's come from a shared pool, which graph capture also uses."""
         stream = Stream(c_void_p())
         with self._current():
             self._call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
         return stream
 
     def event(self) -> Event:
-        """One that a thread can sleep on. Waiting on a stream itself would spin a core."""
+        """A blocking-sync event. Synchronizing the stream instead would busy-wait."""
         event = Event(c_void_p())
         with self._current():
             self._call("cuEventCreate", byref(event), _EVENT_BLOCKING_UNTIMED)
@@ -72,8 +72,8 @@ class CudaDriver:
         with self._current():
             self._call("cuMemHostUnregister", c_void_p(address))
 
-    def follow(self, stream: Stream, event_handle: int) -> None:
-        """Hold back what is queued on `stream` from now on until the event has happened."""
+    def wait_on_stream(self, stream: Stream, event_handle: int) -> None:
+        """Make later work on `stream` wait for the event."""
         with self._current():
             self._call("cuStreamWaitEvent", stream, c_void_p(event_handle), 0)
 
@@ -94,19 +94,19 @@ class CudaDriver:
             )
 
     def record(self, event: Event, stream: Stream) -> None:
-        """Make `event` stand for all that is queued on `stream` so far."""
+        """Record `event` after everything that is queued on `stream`."""
         with self._current():
             self._call("cuEventRecord", event, stream)
 
     def wait(self, event: Event) -> None:
-        """Sleep until all that `event` stands for has landed: not at all, if it is new."""
+        """Sleep until `event` completes. An event that was never recorded is complete."""
         with self._current():
             self._call("cuEventSynchronize", event)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """Enter the device's context. In any capture mode but this one, calls such as pinning
-        would invalidate a graph that some other thread is capturing."""
+        """Enter the device's context in relaxed capture mode. In the other modes, calls such as
+        pinning would invalidate a CUDA graph that another thread is capturing."""
         mode = c_int(_CAPTURE_MODE_RELAXED)
         self._call("cuCtxPushCurrent", self._context)
         self._call("cuThreadExchangeStreamCaptureMode", byref(mode))

@@ -1,8 +1,8 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, call-arg"
-"""The compiled loop that follows a `Plan` through host memory. It checks nothing.
+"""The compiled loop that executes a `CopyPlan` in host memory. It checks no bounds.
 
 Importing this module compiles it, or reads it from numba's cache. That cache notices changes
-to this file only, so all that is compiled stays in it.
+to this file only, so every compiled function must be defined here.
 """
 
 import platform
@@ -16,11 +16,11 @@ STORE, LOAD, ZERO = range(3)
 
 _LINE_BYTES = 64
 _BURST_BYTES = 256
-"""Read whole before it is written, since a read stalls behind a write at a like address."""
-_TRACK_BYTES, _TRACKS = 4096, 4
-"""A copy *in tracks* reads a long run in this many 4 KiB pages at once."""
+"""A burst is read whole before it is written, to avoid stalls from 4K aliasing."""
+_PAGE_BYTES, _WAYS = 4096, 4
+"""An interleaved copy reads this many 4 KiB pages of a long run at once."""
 _NEAR_BYTES, _FAR_BYTES = 512, 2048
-"""How far ahead to prefetch. Far is for what is left of a run after its tracks."""
+"""Prefetch distances. The far one is for the tail of an interleaved copy."""
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
@@ -32,7 +32,7 @@ def _call(builder, name, *arguments):
 
 
 def _streamer(size_bytes):
-    """Writes whole, aligned cache lines without reading them first or keeping them cached."""
+    """An intrinsic that copies whole, aligned cache lines with non-temporal stores."""
 
     def emit(context, builder, signature, addresses):
         vector = ir.VectorType(_I64, size_bytes // 8).as_pointer()
@@ -48,10 +48,10 @@ _stream_line, _stream_burst = _streamer(_LINE_BYTES), _streamer(_BURST_BYTES)
 
 @intrinsic
 def _fence(_):
-    """Make streamed lines visible before any later write, such as the slot's commit."""
+    """Make non-temporal stores visible before any later write, such as the slot's commit."""
 
     def emit(context, builder, signature, arguments):
-        if platform.machine() == "x86_64":  # LLVM's own fence promises nothing for streamed lines.
+        if platform.machine() == "x86_64":  # LLVM's own fence does not order these stores.
             _call(builder, "llvm.x86.sse.sfence")
         builder.fence("seq_cst")
 
@@ -60,7 +60,7 @@ def _fence(_):
 
 @intrinsic
 def _prefetch_burst(_, address):
-    """A hint, which is harmless at any address."""
+    """Prefetch one burst. An invalid address is harmless."""
 
     def emit(context, builder, signature, arguments):
         for at in range(0, _BURST_BYTES, _LINE_BYTES):
@@ -88,22 +88,22 @@ def _zero(_, target, length):
 
 
 @numba.njit
-def _copy(target, source, length, upcoming, in_tracks):
+def _copy(target, source, length, upcoming, interleaved):
     """Copy one run at any alignment. `upcoming` is a guess at what will be read after it."""
     done = min(-target % _LINE_BYTES, length)
     if done:
         _memcpy(target, source, done)
-    while in_tracks and length - done >= _TRACKS * _TRACK_BYTES:
-        for step in range(0, _TRACK_BYTES, _BURST_BYTES):
+    while interleaved and length - done >= _WAYS * _PAGE_BYTES:
+        for step in range(0, _PAGE_BYTES, _BURST_BYTES):
             ahead = _NEAR_BYTES
-            if step + ahead >= _TRACK_BYTES:
-                ahead += (_TRACKS - 1) * _TRACK_BYTES
-            for track in range(_TRACKS):
-                at = done + track * _TRACK_BYTES + step
+            if step + ahead >= _PAGE_BYTES:
+                ahead += (_WAYS - 1) * _PAGE_BYTES
+            for way in range(_WAYS):
+                at = done + way * _PAGE_BYTES + step
                 _prefetch_burst(source + at + ahead)
                 _stream_burst(target + at, source + at)
-        done += _TRACKS * _TRACK_BYTES
-    ahead = _FAR_BYTES if in_tracks else _NEAR_BYTES
+        done += _WAYS * _PAGE_BYTES
+    ahead = _FAR_BYTES if interleaved else _NEAR_BYTES
     near_end = max(length - ahead, 0)
     while length - done >= _BURST_BYTES:
         hint = source + ahead if done < near_end else upcoming - near_end
@@ -117,8 +117,8 @@ def _copy(target, source, length, upcoming, in_tracks):
         _memcpy(target + done, source + done, length - done)
 
 
-def _follow(action, planes, slots, spans, extents, in_tracks):
-    """Slots are walked from their first byte to their last: plane, lane, span."""
+def _execute(action, planes, slots, spans, extents, interleaved):
+    """Walk each slot from its first byte to its last: by plane, then lane, then span."""
     extent = first_span = 0
     for slot in range(len(slots)):
         lane_position, slot_rows, stop_span = slots[slot, 0], slots[slot, 1], slots[slot, 2]
@@ -141,10 +141,10 @@ def _follow(action, planes, slots, spans, extents, in_tracks):
                         pooled = extents[extent, 2] + position - extents[extent, 0]
                         length = min(left, extents[extent, 1] - position)
                         target, source = (pooled, paged) if action == STORE else (paged, pooled)
-                        upcoming = source + max(length, _FAR_BYTES if in_tracks else _NEAR_BYTES)
+                        upcoming = source + max(length, _FAR_BYTES if interleaved else _NEAR_BYTES)
                         if action == STORE and length > _BURST_BYTES and span + 1 < stop_span:
                             upcoming = lane_address + spans[span + 1, 0] * page_stride
-                        _copy(target, source, length, upcoming, in_tracks)
+                        _copy(target, source, length, upcoming, interleaved)
                         paged, position, left = paged + length, position + length, left - length
                 lane_position += slot_rows * row_bytes
         first_span = stop_span
@@ -153,6 +153,6 @@ def _follow(action, planes, slots, spans, extents, in_tracks):
 
 _SIGNATURE = numba.void(numba.int64, *[numba.int64[:, ::1]] * 4, numba.boolean)
 try:
-    follow = numba.njit(_SIGNATURE, nogil=True, cache=True)(_follow)
+    execute = numba.njit(_SIGNATURE, nogil=True, cache=True)(_execute)
 except Exception:  # The cache has nowhere to go, or is damaged.
-    follow = numba.njit(_SIGNATURE, nogil=True)(_follow)
+    execute = numba.njit(_SIGNATURE, nogil=True)(_execute)

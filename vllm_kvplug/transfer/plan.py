@@ -1,4 +1,4 @@
-"""Copies as tables of integers, checked so that raw-pointer code can follow them blindly."""
+"""Copies as tables of integers, bounds-checked here so that the kernels need no checks."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from vllm_kvplug.transfer.copier import Blank, Copy, Pages
 Table: TypeAlias = npt.NDArray[np.int64]
 
 
-class Plan(NamedTuple):
-    """The copies of one `Pages`. A *position* counts bytes through their slots, end to end."""
+class CopyPlan(NamedTuple):
+    """The copies of one `Pages`. A *position* is a byte offset into their slots, concatenated."""
 
     planes: Table
     """Address, page stride, row bytes, lanes and lane stride."""
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     """First position, stop position and address. Blanks have none."""
 
 
-def plan_copies(memory: PoolMemory, copies: Sequence[Copy], device: torch.device) -> list[Plan]:
+def plan_copies(memory: PoolMemory, copies: Sequence[Copy], device: torch.device) -> list[CopyPlan]:
     """Raise `GeometryError` if any copy reaches outside its pages, its slot or the pool."""
     by_pages: defaultdict[Pages, list[Copy]] = defaultdict(list)
     for copy in copies:
@@ -40,18 +40,22 @@ def plan_copies(memory: PoolMemory, copies: Sequence[Copy], device: torch.device
     return [_plan(memory, pages, group, device) for pages, group in by_pages.items()]
 
 
-def plan_blanks(blanks: Sequence[Blank], device: torch.device) -> list[Plan]:
+def plan_blanks(blanks: Sequence[Blank], device: torch.device) -> list[CopyPlan]:
     """Raise `GeometryError` if any blank reaches outside its pages."""
     plans = []
     for blank in blanks:
         planes, _ = _planes(blank.pages, device)
         spans = [Span(page, page_row, 0, rows) for page, page_row, _, rows in blank.spans]
         _check_spans(blank.pages.layout, spans, blank.pages.layout.rows_per_page)
-        plans.append(Plan(planes, _table([(0, 0, len(spans))], 3), _table(spans, 4), _table([], 3)))
+        plans.append(
+            CopyPlan(planes, _table([(0, 0, len(spans))], 3), _table(spans, 4), _table([], 3))
+        )
     return plans
 
 
-def _plan(memory: PoolMemory, pages: Pages, copies: Sequence[Copy], device: torch.device) -> Plan:
+def _plan(
+    memory: PoolMemory, pages: Pages, copies: Sequence[Copy], device: torch.device
+) -> CopyPlan:
     planes, row_bytes = _planes(pages, device)
     slots, extents, position = [], [], 0
     spans: list[Span] = []
@@ -72,7 +76,7 @@ def _plan(memory: PoolMemory, pages: Pages, copies: Sequence[Copy], device: torc
                 f"a slot of {position - start:,} bytes is not "
                 f"{region.slot_rows:,} rows of {row_bytes:,} bytes"
             )
-    return Plan(planes, _table(slots, 3), _table(spans, 4), _table(extents, 3))
+    return CopyPlan(planes, _table(slots, 3), _table(spans, 4), _table(extents, 3))
 
 
 def _check_spans(layout: PageLayout, spans: Sequence[Span], slot_rows: int) -> None:
@@ -93,7 +97,7 @@ _known_pages: WeakKeyDictionary[Pages, tuple[Table, int, set[torch.device]]] = W
 
 
 def _planes(pages: Pages, device: torch.device) -> tuple[Table, int]:
-    """The table of planes and the bytes of a row, worked out once for each `Pages`."""
+    """The table of planes and the bytes of a row, computed once per `Pages`."""
     if (known := _known_pages.get(pages)) is None:
         rows = [
             (_address(pages, p), p.page_stride_bytes, p.row_bytes, p.lanes, p.lane_stride_bytes)

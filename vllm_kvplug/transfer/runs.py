@@ -1,35 +1,35 @@
-"""A `Plan` spelled out as the list of contiguous copies that a device's driver takes."""
+"""Expands a `CopyPlan` into runs: the contiguous copies that a DMA engine takes."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from vllm_kvplug.shm.memory import PoolMemory
-from vllm_kvplug.transfer.plan import Plan, Table
+from vllm_kvplug.transfer.plan import CopyPlan, Table
 
 
 class Runs(NamedTuple):
-    """Three columns. No run is empty, and none leaves its lane or its extent."""
+    """One entry per run. No run is empty, and none crosses the end of a lane or an extent."""
 
     paged_addresses: Table
     host_addresses: Table
     lengths_bytes: Table
 
 
-def slot_runs(plan: Plan) -> Runs:
+def slot_runs(plan: CopyPlan) -> Runs:
     return _cut(*_lane_runs(plan), plan.extents)
 
 
-def blank_runs(plan: Plan, zeros: PoolMemory) -> Runs:
-    """Runs that read `zeros` over and over."""
+def blank_runs(plan: CopyPlan, zeros: PoolMemory) -> Runs:
+    """Runs whose source is the buffer `zeros`, reused as often as needed."""
     paged, _, lengths = _lane_runs(plan)
     starts = np.arange(0, lengths.sum(), zeros.size_bytes)
     extents = np.stack([starts, starts + zeros.size_bytes, np.full_like(starts, zeros.address)], 1)
     return _cut(paged, _sums_before(lengths), lengths, extents)
 
 
-def _lane_runs(plan: Plan) -> tuple[Table, Table, Table]:
-    """The address, position and length of each span in each lane, with neighbours joined."""
+def _lane_runs(plan: CopyPlan) -> tuple[Table, Table, Table]:
+    """The address, position and length of each span in each lane, with adjacent ones merged."""
     plane, lane = _repeat(plan.planes[:, 3])
     address, page_stride, row_bytes, _, lane_stride = plan.planes[plane].T[:, :, None]
     slot, _ = _repeat(np.diff(plan.slots[:, 2], prepend=0))
@@ -61,7 +61,7 @@ def _cut(paged: Table, positions: Table, lengths: Table, extents: Table) -> Runs
 
 
 def _repeat(counts: Table) -> tuple[Table, Table]:
-    """Index `i` `counts[i]` times, and beside it 0, 1, 2... for each repeat."""
+    """For counts [2, 3]: the indices [0, 0, 1, 1, 1] and the repeat numbers [0, 1, 0, 1, 2]."""
     index = np.repeat(np.arange(len(counts)), counts)
     return index, np.arange(len(index)) - _sums_before(counts)[index]
 

@@ -1,4 +1,4 @@
-"""Chooses the fastest copier that proves itself on a device."""
+"""Chooses the fastest copier that passes a trial copy on the device."""
 
 import logging
 
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def copier_for(device: torch.device) -> Copier:
-    """A copier that is ready to use: whatever it compiles is compiled by now."""
+    """A copier whose kernels are already compiled, so that no request waits for a compiler."""
     try:
         device = torch.empty(0, device=device).device  # With its index.
         if copier := _fast_copier(device):
