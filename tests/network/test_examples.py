@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from vllm_kvplug.config.settings import Settings
-from vllm_kvplug.storage.mooncake.tier import Options
+from vllm_kvplug.storage.mooncake.tier import MooncakeOptions
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -25,7 +25,7 @@ def test_the_decode_host_reads_where_the_prefill_host_listens():
 def test_a_clusters_hosts_join_the_master_that_the_example_starts(name, lent_gib):
     text = (EXAMPLES / "mooncake_cluster/engine_host.toml").read_text()
     host, port = re.search(r"--rpc_address=(\S+) --rpc_port=(\d+)", text).groups()
-    (options,) = map(Options.of, settings(f"mooncake_cluster/{name}.toml").storage)
+    (options,) = map(MooncakeOptions.of, settings(f"mooncake_cluster/{name}.toml").storage)
     assert (options.master, options.segment_bytes) == ((host, int(port)), lent_gib << 30)
 
 

@@ -83,7 +83,7 @@ def test_a_full_disk_refuses_writes_then_makes_do(backend, shelf, open_on_shelf)
 
 
 def test_an_adapter_that_has_seen_many_keys_is_freed(tier, shelf, monkeypatch):
-    monkeypatch.setattr("vllm_kvplug.storage.lmcache.adapter._MOST_KEYS", 5)
+    monkeypatch.setattr("vllm_kvplug.storage.lmcache.adapter._MAX_KEYS", 5)
     first = weakref.ref(tier._adapter._l2)
     assert tier.exists(put_each(tier, shelf, range(8)), TIMEOUT_S) == [True] * 8
     eventually(lambda: first() is None)

@@ -94,7 +94,7 @@ def test_an_expired_object_is_missed_in_time(backend, tier, shelf, monkeypatch):
     tier.put([record := shelf.sealed("a", 1)], TIMEOUT_S)
     key = f"some/prefix/kvplug@00000000@0@{record_name(record.id)}"
     backend.client().delete_object(Bucket="bucket", Key=key)
-    monkeypatch.setattr("vllm_kvplug.storage.lmcache.adapter._LIFE_S", 0)
+    monkeypatch.setattr("vllm_kvplug.storage.lmcache.adapter._MAX_AGE_S", 0)
     assert tier.exists([record.id], TIMEOUT_S) == [False]
 
 

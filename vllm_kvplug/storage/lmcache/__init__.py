@@ -12,7 +12,7 @@ from vllm_kvplug.storage.tier import Memory, Tier
 
 def open_tier(spec: TierSpec, memory: Memory) -> Tier:
     os.environ["LMCACHE_TRACK_USAGE"] = "false"
-    # It logs every failed call, and we report a failing tier once.
+    # LMCache would log every failed call. kvplug logs a failing tier once.
     os.environ.setdefault("LMCACHE_LOG_LEVEL", "CRITICAL")
     try:
         if isinstance(spec, str):

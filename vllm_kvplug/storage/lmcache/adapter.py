@@ -19,15 +19,15 @@ from lmcache.v1.memory_management import BytesBufferMemoryObj
 
 from vllm_kvplug.storage.tier import Memory
 
-_CLOSE_S = 2.0
-_MOST_KEYS = 10_000
-_LIFE_S = 600.0
+_CLOSE_TIMEOUT_S = 2.0
+_MAX_KEYS = 10_000
+_MAX_AGE_S = 600.0
 
 
 class Adapter:
-    """Calls raise `TimeoutError` after `timeout_s`, and leave their task running.
+    """Calls raise `TimeoutError` after `timeout_s`, and leave LMCache's task running.
 
-    One that is dropped closes when its last caller has left.
+    The adapter closes when it is garbage-collected, so calls in flight outlive its replacement.
     """
 
     def __init__(self, table: Mapping[str, Any], memory: Memory) -> None:
@@ -41,28 +41,28 @@ class Adapter:
         self._stored: dict[int, Any] = {}
         self._keys_seen: set[int] = set()
         self._made_at = time.monotonic()
-        unused, in_use = os.pipe()
-        self._hang_up = weakref.finalize(self, os.close, in_use)
-        self._hang_up.atexit = False
+        close_fd, write_fd = os.pipe()
+        self._signal_close = weakref.finalize(self, os.close, write_fd)
+        self._signal_close.atexit = False
         self._watcher = threading.Thread(
-            target=_watch, args=(self._l2, self._progress, unused), name="lmcache", daemon=True
+            target=_watch, args=(self._l2, self._progress, close_fd), name="lmcache", daemon=True
         )
         self._watcher.start()
 
     def close(self) -> None:
-        self._hang_up()
-        self._watcher.join(_CLOSE_S)
+        self._signal_close()
+        self._watcher.join(_CLOSE_TIMEOUT_S)
 
     @property
     def healthy(self) -> bool:
-        """Adapters answer a failed call as they do a miss. This is all they admit."""
+        """LMCache reports a failed call as a miss. Only this status tells the two apart."""
         status = self._l2.report_status()
         return bool(status["is_healthy"]) and not status.get("connection_failures")
 
     @property
-    def worn_out(self) -> bool:
-        """Adapters remember every key with no bound, and S3's never learns that one expired."""
-        return len(self._keys_seen) > _MOST_KEYS or time.monotonic() - self._made_at > _LIFE_S
+    def due_for_replacement(self) -> bool:
+        """Adapters cache every key without bound, and S3's keeps reporting expired objects."""
+        return len(self._keys_seen) > _MAX_KEYS or time.monotonic() - self._made_at > _MAX_AGE_S
 
     def exists(self, keys: list[ObjectKey], timeout_s: float) -> list[bool]:
         task = self._l2.submit_lookup_and_lock_task(keys, {})
@@ -96,12 +96,12 @@ class Adapter:
         self._l2.delete(keys)
 
     def _note(self, keys: list[ObjectKey]) -> None:
-        if not self.worn_out:
+        if not self.due_for_replacement:
             self._keys_seen.update(map(hash, keys))
 
     def _wait(self, result: Callable[[], Any], timeout_s: float | None) -> Any:
         with self._progress:
-            # In a list, since an empty bitmap and a store of no new bytes are both falsy.
+            # The result is wrapped in a list: an empty bitmap and a zero-byte store are falsy.
             done = self._progress.wait_for(
                 lambda: [r] if (r := result()) is not None else [], timeout_s
             )
@@ -110,16 +110,16 @@ class Adapter:
         return done[0]
 
 
-def _watch(l2: Any, progress: threading.Condition, unused: int) -> None:
-    """Wake the callers whenever a task ends, and close the adapter when `unused` hangs up."""
+def _watch(l2: Any, progress: threading.Condition, close_fd: int) -> None:
+    """Wake the callers whenever a task ends. Close the adapter at EOF on `close_fd`."""
     poller = select.poll()
     for fd in (l2.get_store_event_fd(), l2.get_load_event_fd(), l2.get_lookup_and_lock_event_fd()):
         poller.register(fd, select.POLLIN)
-    poller.register(unused, select.POLLIN)
-    while unused not in (ready := dict(poller.poll())):
+    poller.register(close_fd, select.POLLIN)
+    while close_fd not in (ready := dict(poller.poll())):
         for fd in ready:
             os.read(fd, 8)
         with progress:
             progress.notify_all()
-    os.close(unused)
+    os.close(close_fd)
     l2.close()

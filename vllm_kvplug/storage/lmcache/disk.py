@@ -1,4 +1,4 @@
-"""A directory, through LMCache's native file adapter, with the size limit that it lacks."""
+"""The lmcache+fs:// tier: LMCache's native file adapter, plus a size limit."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from vllm_kvplug.storage.lmcache.tier import AdapterTier
 from vllm_kvplug.storage.record import record_name
 from vllm_kvplug.storage.tier import Memory, Record, RecordId
 
-_LEAST_BYTES = 1 << 16
+_MIN_LIMIT_BYTES = 1 << 16
 
 
 class DiskTier(AdapterTier):
@@ -27,10 +27,10 @@ class DiskTier(AdapterTier):
             raise ConfigError("write lmcache+fs:///PATH: three slashes, then an absolute path")
         name = f"lmcache+fs://{parts.path}"
         limit_bytes = parse_size(options["size"]) if "size" in options else None
-        if limit_bytes is not None and limit_bytes < _LEAST_BYTES:
+        if limit_bytes is not None and limit_bytes < _MIN_LIMIT_BYTES:
             raise ConfigError(f"{name}: {limit_bytes} bytes is too small; write ?size=500GiB")
         try:
-            # All that is in this folder is ours to remove, which is not so of the one named.
+            # Eviction may delete any file in the folder, so use a subfolder of the user's path.
             self._folder = Folder(Path(unquote(parts.path)) / "kvplug", limit_bytes)
         except (OSError, ValueError) as error:
             raise ConfigError(f"{name}: {error}") from None
@@ -42,7 +42,7 @@ class DiskTier(AdapterTier):
             return [mark_used(path) for path in self._paths(ids)]
 
     def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
-        # Asking first marks the files as used, and spares the log LMCache's line for each miss.
+        # `exists` refreshes the files' LRU times, and keeps LMCache from logging each miss.
         present = list(compress(records, self.exists([r.id for r in records], timeout_s)))
         read = set(compress(present, super().get(present, timeout_s)))
         return [record in read for record in records]
@@ -62,7 +62,7 @@ class DiskTier(AdapterTier):
         super().close()
         self._folder.close()
 
-    def _misfits(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
+    def _wrong_size(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
         short = set()
         for record, path in zip(failed, self._paths([r.id for r in failed]), strict=True):
             with _as_tier_error(), suppress(FileNotFoundError):
@@ -71,7 +71,7 @@ class DiskTier(AdapterTier):
         return short
 
     def _paths(self, ids: Sequence[RecordId]) -> list[str]:
-        """As LMCache names them. Its own function takes longer than a lookup's system call."""
+        """The files' paths as LMCache names them. Its own function costs more than a `stat`."""
         stem = f"{self._folder.path}/kvplug@0x00000000@0@"
         return [f"{stem}{record_name(id)}.data" for id in ids]
 

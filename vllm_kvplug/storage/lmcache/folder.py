@@ -1,8 +1,8 @@
-"""A private folder that keeps within a size, by removing the files that were used longest ago.
+"""A private folder with a size limit and LRU eviction.
 
-The folder is its own ledger: a file's modification time is its last use. So the limit holds
-across restarts, and several pools can share it. A sweep reads that ledger and frees a tenth of
-the limit. It takes seconds on a large disk, so it runs in the background, ahead of need.
+There is no index: a file's modification time is its last use. So the limit holds across
+restarts, and several pools can share the folder. A sweep scans it and frees a tenth of the limit.
+That takes seconds on a large disk, so it runs in the background, before the space is needed.
 """
 
 import os
@@ -15,18 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_FILES = 4_000_000
-"""A directory of ext4 is full at about twice this many of our names."""
+"""An ext4 directory's index is full at about twice this many record names."""
 
 _BLOCK_BYTES = 4096
 _SWEEPS_TO_EMPTY = 10
-_CLOSE_S = 2.0
+_CLOSE_TIMEOUT_S = 2.0
 
 Space = NDArray[np.int64]
-"""Bytes on disk, and files. Either can run out."""
+"""A pair: bytes on disk, and number of files. Either can run out."""
 
 
 class Folder:
-    """Every file in `path` may be removed. With no limit, it takes half of the room it finds."""
+    """Any file in `path` may be evicted. The default limit is half of the available space."""
 
     def __init__(self, path: Path, limit_bytes: int | None) -> None:
         self.path = path
@@ -34,22 +34,22 @@ class Folder:
         self._state = threading.Condition()
         self._sweeping = False
         self._room = _space_of([])
-        """What may be written before the next sweep, which sees what other pools wrote."""
-        self._low_room = _space_of([])
+        """The write budget until the next sweep. Only a sweep sees other pools' writes."""
+        self._low_watermark = _space_of([])
         self._writing = _space_of([])
-        self._unseen = _space_of([])
-        """What the running sweep may miss, since it was not all written when the sweep began."""
+        self._uncounted = _space_of([])
+        """Writes that overlap the running sweep, whose scan may miss them."""
         self._make()
         with self._state:
             self._start_sweep(_space_of([]))
 
     @contextmanager
     def room_for(self, sizes_bytes: Sequence[int], timeout_s: float) -> Iterator[bool]:
-        """Whether files of these sizes may be written in the `with` block."""
+        """Reserve space for files of these sizes, to be written in the `with` block."""
         self._make()
         needed = _space_of(sizes_bytes)
         with self._state:
-            # The second try is for a sweep that began before this need was known.
+            # A sweep that was already running did not know of `needed`, so try twice.
             for _ in range(2):
                 if not self._fits(needed):
                     self._start_sweep(needed)
@@ -58,18 +58,18 @@ class Folder:
             claimed = needed * granted
             self._room -= claimed
             self._writing += claimed
-            self._unseen += claimed
+            self._uncounted += claimed
         try:
             yield granted
         finally:
             with self._state:
                 self._writing -= claimed
-                if (self._room < self._low_room).any():
+                if (self._room < self._low_watermark).any():
                     self._start_sweep(_space_of([]))
 
     def close(self) -> None:
         with self._state:
-            self._state.wait_for(lambda: not self._sweeping, _CLOSE_S)
+            self._state.wait_for(lambda: not self._sweeping, _CLOSE_TIMEOUT_S)
 
     def _make(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -90,25 +90,25 @@ class Folder:
         def sweep() -> None:
             room = _space_of([])
             try:
-                with suppress(OSError):  # The next write meets the same fault, and reports it.
+                with suppress(OSError):  # The next write hits the same error, and reports it.
                     room = self._sweep(needed)
             finally:
                 with self._state:
-                    self._room, self._low_room = room - self._unseen, room // 2
+                    self._room, self._low_watermark = room - self._uncounted, room // 2
                     self._sweeping = False
                     self._state.notify_all()
 
         if not self._sweeping:
-            self._unseen = self._writing.copy()
+            self._uncounted = self._writing.copy()
             threading.Thread(target=sweep, name="sweep", daemon=True).start()
             self._sweeping = True
 
     def _sweep(self, needed: Space) -> Space:
-        """Free a tenth of the capacity, or `needed` if that is more and can be had."""
+        """Free a tenth of the capacity, or `needed` if that is more and fits at all."""
         # Names are not kept, since millions would take gigabytes. A second pass finds them.
-        ledger = np.fromiter((file[1:] for file in self._files()), np.dtype((np.int64, 2)))
-        used_at, sizes_bytes = ledger[ledger[:, 0].argsort()].T
-        used = np.array([sizes_bytes.sum(), len(ledger)])
+        listing = np.fromiter((file[1:] for file in self._files()), np.dtype((np.int64, 2)))
+        used_at, sizes_bytes = listing[listing[:, 0].argsort()].T
+        used = np.array([sizes_bytes.sum(), len(listing)])
         disk_bytes, disk_files = (used + self._free()).tolist()
         capacity = np.array(
             [min(self._limit_bytes or disk_bytes // 2, disk_bytes), min(MAX_FILES, disk_files)]
@@ -138,7 +138,7 @@ class Folder:
 
 
 def mark_used(path: str) -> bool:
-    """Put a file last in line for removal. False if it is not there."""
+    """Make a file the most recently used. False if it does not exist."""
     try:
         os.utime(path)
     except FileNotFoundError:

@@ -1,8 +1,8 @@
 """Redis or Valkey, through LMCache's RESP adapter.
 
-That adapter takes one size a batch, hangs on a missing key, loses its place in the stream at any
-reply that it did not expect, and answers for a dead server as for an empty one. So it only moves
-bytes, and questions go over a redis-py connection.
+That adapter needs one value size per batch, hangs on a missing key, loses sync with the stream
+after any unexpected reply, and reports a dead server as an empty one. So it only moves payloads,
+and all other commands go through redis-py.
 """
 
 import os
@@ -19,7 +19,7 @@ from redis.retry import Retry
 from vllm_kvplug.config.urls import url_options
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.lmcache.adapter import Adapter
-from vllm_kvplug.storage.lmcache.tier import ANSWER_S, AdapterTier, Transfer
+from vllm_kvplug.storage.lmcache.tier import QUERY_TIMEOUT_S, AdapterTier, Transfer
 from vllm_kvplug.storage.record import spoil
 from vllm_kvplug.storage.tier import Memory, Record, RecordId
 
@@ -51,8 +51,8 @@ class RedisTier(AdapterTier):
             table["port"],
             username=login["username"] or None,
             password=login["password"] or None,
-            socket_timeout=ANSWER_S,
-            socket_connect_timeout=ANSWER_S,
+            socket_timeout=QUERY_TIMEOUT_S,
+            socket_connect_timeout=QUERY_TIMEOUT_S,
             retry=Retry(NoBackoff(), 0),
             protocol=2,
         )
@@ -92,7 +92,7 @@ class RedisTier(AdapterTier):
             by_size[record.size_bytes].append(record)
         moved: dict[Record, bool] = {}
         for batch in by_size.values():
-            # The second try is for connections that a restart of the server has cut.
+            # Retry once on new connections, in case the server has restarted.
             for _ in range(2):
                 results = super()._transfer(move, batch, timeout_s)
                 if all(results):

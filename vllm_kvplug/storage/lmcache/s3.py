@@ -1,7 +1,7 @@
 """Amazon S3 and servers like it, through LMCache's S3 adapter.
 
-That adapter answers a wrong secret, a missing bucket and an object of another size as it does a
-miss. So boto3 asks why.
+That adapter reports a wrong secret, a missing bucket and an object of the wrong size all as a
+miss, so this tier uses boto3 to tell them apart.
 """
 
 import os
@@ -20,11 +20,11 @@ from lmcache.v1.distributed.key_codec import encode_storage_key
 from vllm_kvplug.config.urls import url_options
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.lmcache.adapter import Adapter
-from vllm_kvplug.storage.lmcache.tier import ANSWER_S, AdapterTier
+from vllm_kvplug.storage.lmcache.tier import QUERY_TIMEOUT_S, AdapterTier
 from vllm_kvplug.storage.tier import PROBE, Memory, Record, RecordId
 
 _CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-# Who may not list a bucket is told "AccessDenied" of an object that is not there.
+# Without permission to list the bucket, a missing object is reported as "AccessDenied".
 _ABSENT = ("404", "NoSuchKey", "AccessDenied")
 
 
@@ -66,7 +66,7 @@ class S3Tier(AdapterTier):
         prefix: str = "kvplug",
         bucket_in_path: bool = False,
     ) -> None:
-        """The adapter knows only buckets that lead the host's name. One may lead `prefix`."""
+        """The adapter has no path-style addressing, so there the bucket starts `prefix`."""
         if not all(isinstance(table.get(field), str) for field in ("s3_endpoint", "s3_region")):
             raise ConfigError(f"{name} needs an `s3_endpoint` and an `s3_region`")
         self._bucket_in_path = bucket_in_path
@@ -93,7 +93,7 @@ class S3Tier(AdapterTier):
         with closing(self._client()) as client:
             self._ask(client.get_object, PROBE)
 
-    def _misfits(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
+    def _wrong_size(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
         present = list(compress(failed, self.exists([r.id for r in failed], timeout_s)))
         if not present:
             return set()
@@ -110,15 +110,15 @@ class S3Tier(AdapterTier):
             aws_access_key_id=table.get("aws_access_key_id"),
             aws_secret_access_key=table.get("aws_secret_access_key"),
             config=Config(
-                connect_timeout=ANSWER_S,
-                read_timeout=ANSWER_S,
+                connect_timeout=QUERY_TIMEOUT_S,
+                read_timeout=QUERY_TIMEOUT_S,
                 retries={"total_max_attempts": 1},
                 s3={"addressing_style": "path" if self._bucket_in_path else "virtual"},
             ),
         )
 
     def _ask(self, request: Any, id: RecordId) -> Any:
-        """The reply, or None for an absent object. Of an error only the code is safe to show."""
+        """The reply, or None if absent. Errors show only S3's code: its text may hold keys."""
         path = encode_storage_key(*self._keys([id]))
         key = path.partition("/")[2] if self._bucket_in_path else path
         try:

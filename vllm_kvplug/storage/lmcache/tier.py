@@ -1,4 +1,4 @@
-"""Any LMCache adapter as a tier. Subclasses mend the faults of the adapters that we know."""
+"""Any LMCache adapter as a tier. Subclasses work around the limits of particular adapters."""
 
 import re
 import threading
@@ -11,14 +11,14 @@ from lmcache.v1.distributed.api import ObjectKey
 
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.lmcache.adapter import Adapter
-from vllm_kvplug.storage.lmcache.window import Window
+from vllm_kvplug.storage.lmcache.mapping import RecordMapping
 from vllm_kvplug.storage.record import record_name, spoil
 from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
 
 Transfer = Callable[[Adapter, list[ObjectKey], Sequence[memoryview], float | None], list[bool]]
 
-ANSWER_S = 3.0
-"""How long a server has for a question that goes around its adapter."""
+QUERY_TIMEOUT_S = 3.0
+"""The timeout of a request that bypasses the adapter, through redis-py or boto3."""
 _SECRET_FIELD = re.compile("pass|secret|token|key|credential|auth|connection", re.IGNORECASE)
 _LOGIN_IN_URL = re.compile(r"(?<=://)\S*@")
 
@@ -28,9 +28,9 @@ class AdapterTier(Tier):
 
     revocable = False
     """Whether the adapter reaches memory only through the page tables, and not by DMA. Only then
-    can a late transfer be cut off from the pool; otherwise it is waited for."""
+    can a timed-out transfer be cut off from the pool. Otherwise calls wait for it to end."""
     stateless = False
-    """Whether all that the adapter holds is in its store, so that a new one can take its place."""
+    """Whether the adapter keeps no data of its own, so that a new instance can replace it."""
 
     def __init__(
         self, name: str, table: Mapping[str, Any], memory: Memory, prefix: str = "kvplug"
@@ -58,10 +58,10 @@ class AdapterTier(Tier):
     def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
         read = self._transfer(Adapter.load, records, timeout_s)
         failed = [record for record, ok in zip(records, read, strict=True) if not ok]
-        misfits = self._misfits(failed, timeout_s) if failed else set()
-        for record in misfits:
+        wrong_size = self._wrong_size(failed, timeout_s) if failed else set()
+        for record in wrong_size:
             spoil(self._memory.view, record)
-        return [ok or record in misfits for record, ok in zip(records, read, strict=True)]
+        return [ok or record in wrong_size for record, ok in zip(records, read, strict=True)]
 
     def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
         return self._transfer(Adapter.store, records, timeout_s)
@@ -77,10 +77,10 @@ class AdapterTier(Tier):
     def _connect(self) -> Adapter:
         return Adapter(self._table, self._memory)
 
-    def _misfits(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
-        """Of records that could not be read, those that are stored with another size.
+    def _wrong_size(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
+        """Which of the records that could not be read are stored with the wrong size.
 
-        Adapters do not say why a read failed. This takes a second failure as the sign.
+        Adapters do not say why a read failed. A record that exists and fails twice counts.
         """
         claimed = self.exists([record.id for record in failed], timeout_s)
         present = list(compress(failed, claimed))
@@ -94,16 +94,16 @@ class AdapterTier(Tier):
         with self._connected() as adapter:
             if not self.revocable:
                 return move(adapter, keys, [self._buffer(record) for record in records], None)
-            window = Window(self._memory, records)
+            mapping = RecordMapping(self._memory, records)
             try:
-                return move(adapter, keys, window.buffers, timeout_s)
+                return move(adapter, keys, mapping.buffers, timeout_s)
             except BaseException:
-                window.revoke()
+                mapping.revoke()
                 raise
 
     def _buffer(self, record: Record) -> memoryview:
         if len(record.extents) > 1:
-            return Window(self._memory, [record]).buffers[0]
+            return RecordMapping(self._memory, [record]).buffers[0]
         offset, length = record.extents[0]
         return self._memory.view[offset : offset + length]
 
@@ -112,10 +112,10 @@ class AdapterTier(Tier):
 
     @contextmanager
     def _connected(self) -> Iterator[Adapter]:
-        """An adapter to use. A stateless one that fails is replaced, since none reconnects."""
+        """The current adapter. Adapters never reconnect, so a failed one is replaced."""
         try:
             with self._lock:
-                if self._adapter and self._adapter.worn_out:
+                if self._adapter and self._adapter.due_for_replacement:
                     self._disconnect()
                 adapter = self._adapter = self._adapter or self._connect()
             yield adapter
@@ -137,7 +137,7 @@ class AdapterTier(Tier):
 
 
 def _secrets(value: object, field: str = "") -> Iterator[str]:
-    """The text at any depth of a table whose field's name suggests a credential."""
+    """The values, at any depth of a table, whose field name suggests a credential."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield from _secrets(item, f"{field}.{name}")

@@ -8,7 +8,7 @@ from vllm_kvplug.storage.verbs import require_access
 Extents = list[tuple[int, int]]
 
 ENVIRONMENT = {
-    # Without these a call that we gave up on would hold its thread for half a minute.
+    # Without these, an abandoned call would hold its thread for half a minute.
     "MC_RPC_TIMEOUT_MS": "5000",
     "MC_RPC_CONNECT_TIMEOUT_MS": "5000",
     "MC_STORE_CLIENT_SETUP_RETRIES": "2",
@@ -16,14 +16,14 @@ ENVIRONMENT = {
     "MC_LOG_LEVEL": "ERROR",
     "GLOG_minloglevel": "2",
 }
-_CONNECT_S = 5.0
+_CONNECT_TIMEOUT_S = 5.0
 _NO_SPACE = -200
 _OBJECT_STATES = range(-799, -699)
-"""The codes for absent, not ready, lease expired and the like. No transfer is left running."""
+"""Mooncake's codes for absent, not ready, lease expired and so on. No transfer runs on."""
 
 
-class Member:
-    """Joins the store, and lends it `segment_bytes` of memory that is not the pool's."""
+class StoreMember:
+    """Joins the store, and mounts a segment of `segment_bytes`, separate from the pool."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Member:
         if devices:  # Mooncake's own error would look like that of a master that is down.
             require_access(devices.split(","))
         try:
-            with socket.create_connection(master, _CONNECT_S) as probe:
+            with socket.create_connection(master, _CONNECT_TIMEOUT_S) as probe:
                 routed = probe.getsockname()[0]
         except OSError as error:
             raise TierError(f"the master does not answer: {error}") from error
@@ -59,13 +59,13 @@ class Member:
             raise TierError(f"Mooncake could not join the store: error {code}")
 
     def leave(self) -> None:
-        """Without this, the master advertises what we lent for ten seconds more."""
+        """Unmount the segment, which the master would otherwise advertise for ten more seconds."""
         if self._lends:
             self._store.close()
 
 
-class Client(Member):
-    """Lends nothing, so it can be killed at no loss, and moves bytes to and from the pool."""
+class TransferClient(StoreMember):
+    """Moves bytes to and from the pool. It mounts no segment, so killing it loses no data."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class Client(Member):
         return [code == 0 for code in _checked(codes)]
 
     def discard(self, names: list[str]) -> None:
-        # Reading a record leases it, and a leased one goes only by force.
+        # A read takes a lease on the record, and removing a leased record needs `force`.
         _checked(self._store.batch_remove(names, force=True))
 
     def _buffers(self, extents: list[Extents]) -> tuple[list[list[int]], list[list[int]]]:

@@ -12,22 +12,22 @@ from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.rpc.blocking import deadline_in
 from vllm_kvplug.sizes import format_size, parse_size
 from vllm_kvplug.storage.driver.process import START_S, Driver, Process
-from vllm_kvplug.storage.mooncake.client import ENVIRONMENT, Client, Member
+from vllm_kvplug.storage.mooncake.client import ENVIRONMENT, StoreMember, TransferClient
 from vllm_kvplug.storage.record import record_name, spoil
 from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
 from vllm_kvplug.storage.verbs import matching_ports
 
 logger = logging.getLogger(__name__)
 
-_BATCH = 4096
+_BATCH_RECORDS = 4096
 _MIN_SEGMENT_BYTES = 16 << 20
 _WATCH_S, _LONGEST_REST_S = 0.5, 10.0
 
 
-class Options(NamedTuple):
+class MooncakeOptions(NamedTuple):
     master: Address
     host: str | None
-    """Where other members reach this one. By default, the address that routes to the master."""
+    """The address that other hosts dial. By default, the one that routes to the master."""
     rdma: dict[str, str] | None
     """Which ports to use, if the protocol is RDMA."""
     segment_bytes: int
@@ -55,16 +55,16 @@ class Options(NamedTuple):
 
 
 def open_tier(url: str, memory: Memory) -> Tier:
-    return MooncakeTier(Options.of(url), memory)
+    return MooncakeTier(MooncakeOptions.of(url), memory)
 
 
 class MooncakeTier(Tier):
-    """Two members of the store: one moves our bytes, and one holds the memory that we lend.
+    """Runs two Mooncake clients: one for transfers, and one that lends this host's segment.
 
-    The first is killed whenever a transfer fails, and that must not lose the cluster's data.
+    A failed transfer is cancelled by killing its process, and the segment must survive that.
     """
 
-    def __init__(self, options: Options, memory: Memory) -> None:
+    def __init__(self, options: MooncakeOptions, memory: Memory) -> None:
         self.name = f"mooncake://{options.master}"
         self._memory = memory
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -86,9 +86,11 @@ class MooncakeTier(Tier):
             arguments = (options.master, options.host, devices, last_argument)
             return Driver("Mooncake's client", service, memory.fd, arguments, environment)
 
-        self._client = start(Client, options.replicas)
+        self._client = start(TransferClient, options.replicas)
         try:
-            self._lender = start(Member, options.segment_bytes) if options.segment_bytes else None
+            self._lender = (
+                start(StoreMember, options.segment_bytes) if options.segment_bytes else None
+            )
         except ConfigError:
             self._client.close()
             raise
@@ -119,7 +121,7 @@ class MooncakeTier(Tier):
             self._lender.close()
 
     def _keep_lending(self, lender: Driver) -> None:
-        """Not left to the next call, because a host that only lends makes none."""
+        """Restart the segment's process if it dies, even on a host that makes no calls."""
         rest_s = _WATCH_S
         while not self._closed.wait(rest_s):
             try:
@@ -139,8 +141,8 @@ class MooncakeTier(Tier):
     ) -> list[Any]:
         deadline = deadline_in(timeout_s)
         results: list[Any] = []
-        for at in range(0, len(columns[0]), _BATCH):
-            batch = (column[at : at + _BATCH] for column in columns)
+        for at in range(0, len(columns[0]), _BATCH_RECORDS):
+            batch = (column[at : at + _BATCH_RECORDS] for column in columns)
             results += how(self._client.process(deadline), deadline, method, *batch) or []
         return results
 

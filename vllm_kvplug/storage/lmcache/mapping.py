@@ -1,4 +1,4 @@
-"""A second mapping of records' pages, in which each record is one buffer."""
+"""A second mmap of records' pages, in which each record is one contiguous buffer."""
 
 import ctypes
 import mmap
@@ -13,12 +13,12 @@ _mmap = ctypes.CDLL(None, use_errno=True).mmap
 _mmap.restype = ctypes.c_void_p
 _mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 
-# A library may hold raw addresses in these for ever, so the addresses are never used again.
+# A library may keep raw pointers into a revoked mapping forever, so it is never unmapped.
 _revoked: list[mmap.mmap] = []
 
 
-class Window:
-    """Maps `records`, whatever their extents, with no copy. It lasts as long as its buffers."""
+class RecordMapping:
+    """Maps each record's extents side by side, with no copy. `buffers` keep the mmap alive."""
 
     def __init__(self, memory: Memory, records: Sequence[Record]) -> None:
         size_bytes = sum(whole_pages(record.size_bytes) for record in records)
@@ -33,7 +33,7 @@ class Window:
                 start += whole_pages(length)
 
     def revoke(self) -> None:
-        """Cut the buffers off from the pool, so that a transfer that is still going is harmless."""
+        """Point the buffers at anonymous memory, so a late transfer cannot touch the pool."""
         self._remap(0, len(self._map), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
         for earlier in _revoked:  # Give back the pages that late transfers have filled since.
             earlier.madvise(mmap.MADV_DONTNEED)
