@@ -14,8 +14,8 @@ from benchmarks.markdown import markdown_table
 from benchmarks.spread import Spread
 from benchmarks.workloads import Workloads
 from vllm_kvplug.cli.replay_plot import draw
-from vllm_kvplug.models.contenders import Contender, Eviction, rivals
-from vllm_kvplug.models.plan import Plan
+from vllm_kvplug.models.plan import DeploymentPlan
+from vllm_kvplug.models.policies import CachePolicy, Eviction, baselines
 from vllm_kvplug.models.replay import replay
 from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.models.trace import read_trace
@@ -23,8 +23,8 @@ from vllm_kvplug.sizes import format_size
 
 PLOT = Path(__file__).parents[1] / "docs" / "hit-rate.png"
 PLANS = {
-    "Kimi-K3": Plan.of("kimi-k3", EngineFlags(tp=8, dcp=8, kv_cache_dtype="fp8")),
-    "Llama-3.1-8B": Plan.of("llama-3.1-8b", EngineFlags(), chunk_tokens=1024),
+    "Kimi-K3": DeploymentPlan.of("kimi-k3", EngineFlags(tp=8, dcp=8, kv_cache_dtype="fp8")),
+    "Llama-3.1-8B": DeploymentPlan.of("llama-3.1-8b", EngineFlags(), chunk_tokens=1024),
 }
 TARGETS = {128: 13, 256: 20, 512: 26, 1024: 30}
 """In percent, by the pool's size in GiB."""
@@ -42,13 +42,13 @@ WORKLOAD_POOLS = (30, 100, 300)
 """In conversations of 16,384 tokens."""
 
 
-def on_trace(trace, contender, replies):
+def on_trace(trace, policy, replies):
     """The outcome at each size, and the CPU time that one takes."""
     requests = read_trace(trace, replies=replies)
     outcomes, seconds = [], []
     for gib in TARGETS:
         started = time.process_time()
-        outcomes.append(replay(requests, PLANS["Kimi-K3"], gib << 30, contender))
+        outcomes.append(replay(requests, PLANS["Kimi-K3"], gib << 30, policy))
         seconds.append(time.process_time() - started)
     return outcomes, Spread.of(seconds)
 
@@ -57,7 +57,7 @@ def on_workload(name):
     """For each model and pool: the pool's own hit rate, and LRU's."""
     requests = WORKLOADS[name](Workloads(WORKLOAD_REQUESTS))
     return [
-        [replay(requests, plan, pool_bytes, Contender(each)).token_hit_rate for each in Eviction]
+        [replay(requests, plan, pool_bytes, CachePolicy(each)).token_hit_rate for each in Eviction]
         for plan in PLANS.values()
         for pool_bytes in (count * plan.conversation_bytes(16_384) for count in WORKLOAD_POOLS)
     ]
@@ -65,8 +65,8 @@ def on_workload(name):
 
 def measure(trace=None):
     """With no `trace`, its part is empty."""
-    runs = [(contender, False) for contender in (Contender(), *rivals(has_state=True))]
-    runs += [(Contender(eviction), True) for eviction in Eviction]
+    runs = [(policy, False) for policy in (CachePolicy(), *baselines(has_state=True))]
+    runs += [(CachePolicy(eviction), True) for eviction in Eviction]
     with ProcessPoolExecutor() as workers:
         futures = {run: workers.submit(on_trace, Path(trace), *run) for run in runs if trace}
         on_the_trace = {run: future.result() for run, future in futures.items()}
@@ -88,9 +88,9 @@ def _report_trace(runs):
     drawn = {each: outcomes for (each, replies), (outcomes, _) in runs.items() if not replies}
     draw(PLOT, "Kimi-K3 at TP 8, DCP 8, fp8\nMooncake's conversation trace, prompts only", drawn)
     rows = [["target", *(f"{percent}%" for percent in TARGETS.values()), ""]]
-    for (contender, replies), (outcomes, seconds) in runs.items():
+    for (policy, replies), (outcomes, seconds) in runs.items():
         rates = (f"{outcome.token_hit_rate:.1%}" for outcome in outcomes)
-        rows.append([contender.label + ", replies stored" * replies, *rates, f"{seconds:.1f}"])
+        rows.append([policy.label + ", replies stored" * replies, *rates, f"{seconds:.1f}"])
     headings = ["token hit rate", *(format_size(gib << 30) for gib in TARGETS), "CPU s a size"]
     return f"""\
 ![Token hit rate against pool size]({PLOT.name})

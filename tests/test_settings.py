@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 from itertools import product
 from pathlib import Path
 
@@ -72,7 +71,7 @@ def test_the_socket_comes_from_the_environment_unless_it_is_set(monkeypatch):
     assert Settings.parse({"socket": "/run/b.sock"}).socket == Path("/run/b.sock")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_is_read_however_it_was_saved_and_yields_to_flags(tmp_path, encoding, newline):
     (path := tmp_path / "kvplug.toml").write_text(TOML, encoding, newline=newline)
@@ -103,7 +102,7 @@ def test_a_wrong_file_is_refused_with_the_cause(tmp_path, content, cause):
 
 
 @pytest.mark.parametrize("secret", ["lmcache+redis://:hunter2@h", {"type": "x", "key": "hunter2"}])
-@pytest.mark.parametrize("name", [*(field.name for field in dataclasses.fields(Settings)), "store"])
+@pytest.mark.parametrize("name", [*Settings.__struct_fields__, "store"])
 def test_a_password_under_any_key_is_never_shown(name, secret):
     try:
         shown = repr(Settings.parse({name: secret}))
@@ -117,7 +116,7 @@ def test_the_example_file_is_valid():
     assert Settings.parse({"config": example}).pool_size == 256 * GIB
 
 
-names = st.sampled_from([field.name for field in dataclasses.fields(Settings)])
+names = st.sampled_from(Settings.__struct_fields__)
 scalars = st.text("0123456789.,_ +-gibms:/~[]@\0", max_size=8) | st.text(max_size=8) | st.floats()
 values = st.recursive(
     scalars | st.integers() | st.booleans() | st.none(),

@@ -1,4 +1,4 @@
-"""Sizes: as people write them, and as memory rounds them."""
+"""Parsing, formatting and rounding of sizes."""
 
 import mmap
 import re
@@ -43,7 +43,7 @@ def whole_pages(size_bytes: int) -> int:
 
 
 def quote(value: object) -> str:
-    """A value for an error, unless it could be a URL or a table, and so hold a password."""
+    """`value` for an error message. A URL or a table may hold a password, and is not shown."""
     if isinstance(value, float) or (isinstance(value, int) and value.bit_length() <= 64):
         return repr(value)
     harmless = isinstance(value, str) and len(value) <= 40 and not set(value) & set("@=/")

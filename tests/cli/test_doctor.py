@@ -11,7 +11,7 @@ from tests.support.dict_tier import DictTier
 from tests.support.pools import NEWER_KVPLUG, PoolProcess, wait_until
 from tests.support.prompts import HYBRID, Prompt
 from vllm_kvplug.config.settings import Settings
-from vllm_kvplug.doctor import examine, host, tiers, versions
+from vllm_kvplug.doctor import host, run_checks, tiers, versions
 from vllm_kvplug.prefix.queries import Match
 from vllm_kvplug.shm.memory import create_memory
 from vllm_kvplug.storage.verbs import VerbsPort
@@ -22,7 +22,7 @@ PORT = VerbsPort("mlx5_0", 1, "ib", 400)
 
 def troubles(settings):
     """What is not ok, by check. Each comes with something to do."""
-    findings = [finding for finding in examine(settings) if finding.status != "ok"]
+    findings = [finding for finding in run_checks(settings) if finding.status != "ok"]
     assert all(finding.fix for finding in findings)
     return {f.check: f"{f.status}: {f.detail} {f.fix}" for f in findings}
 

@@ -1,6 +1,5 @@
 """The pages on configuration and operations agree with the code."""
 
-import dataclasses
 import re
 import tomllib
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.metrics import pool_samples, vllm_samples
-from vllm_kvplug.config import settings, toml_file
+from vllm_kvplug.config import parsers, toml_file
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.shm import limits
 from vllm_kvplug.sizes import parse_size
@@ -20,7 +19,7 @@ OPERATIONS = (DOCS / "operations.md").read_text()
 
 def test_every_setting_has_a_row_and_the_sample_file_is_valid():
     rows = set(re.findall(r"^\| `([a-z_]+)` \|", CONFIGURATION, re.MULTILINE))
-    assert rows == {field.name for field in dataclasses.fields(Settings)}
+    assert rows == set(Settings.__struct_fields__)
     (sample,) = re.findall(r"```toml\n(.*?)```", CONFIGURATION, re.DOTALL)
     assert Settings.parse(tomllib.loads(sample)).lookup_timeout == 0.5
 
@@ -30,7 +29,7 @@ def test_the_stated_limits_are_the_real_ones():
     assert list(map(parse_size, stated)) == [
         *(limits.MAX_MESSAGE_BYTES, limits.MAX_KEYS, limits.MAX_SLOTS, limits.MAX_OBJECT_BYTES),
         *(limits.MAX_PARTS, limits.MAX_NAME_CHARACTERS, limits.MAX_CONNECTIONS, limits.MAX_LEASES),
-        *(limits.MAX_WAITING_REQUESTS, toml_file.MAX_CONFIG_BYTES, settings.MAX_SOCKET_PATH_BYTES),
+        *(limits.MAX_WAITING_REQUESTS, toml_file.MAX_CONFIG_BYTES, parsers.MAX_SOCKET_PATH_BYTES),
     ]
 
 

@@ -7,11 +7,11 @@ from collections import OrderedDict
 
 import pytest
 
-from vllm_kvplug.models.contenders import Contender
-from vllm_kvplug.models.plan import Plan
+from vllm_kvplug.models.plan import DeploymentPlan
+from vllm_kvplug.models.policies import CachePolicy
 from vllm_kvplug.models.replay import replay
 from vllm_kvplug.models.sizing import EngineFlags
-from vllm_kvplug.models.trace import Request
+from vllm_kvplug.models.trace import TraceRequest
 
 K3 = "--model kimi-k3 --tp 8 --dcp 8 --kv-cache-dtype fp8"
 CHUNK_BYTES, STATE_BYTES, STATE_PAGE_BYTES = 8 * 2_654_208, 8 * 56_171_520, 8 * 61_046_784
@@ -74,11 +74,11 @@ def test_a_dense_model_hits_on_chunks_but_never_on_a_whole_prompt(kvplug, save):
 @pytest.mark.parametrize(("speculative_tokens", "end"), [(0, 2699), (1, 3 * 800)])
 def test_only_states_that_vllm_can_leave_are_kept(speculative_tokens, end):
     """Under speculation, a reply leaves one at the last block boundary that it crossed."""
-    plan = Plan.of("qwen3.5-27b", EngineFlags(speculative_tokens=speculative_tokens))
+    plan = DeploymentPlan.of("qwen3.5-27b", EngineFlags(speculative_tokens=speculative_tokens))
     shared, reply, branch = (0, 2000), (9, 600), 1792
-    requests = [Request([shared, (token, 100)], [reply]) for token in (1, 2, 3)]
-    requests.append(Request([shared, (3, 100), reply, (4, 100)]))
-    hit_tokens = replay(requests, plan, 1 << 40, Contender()).hit_tokens
+    requests = [TraceRequest([shared, (token, 100)], [reply]) for token in (1, 2, 3)]
+    requests.append(TraceRequest([shared, (3, 100), reply, (4, 100)]))
+    hit_tokens = replay(requests, plan, 1 << 40, CachePolicy()).hit_tokens
     assert (hit_tokens["branch"], hit_tokens["end"]) == (branch, end)
 
 

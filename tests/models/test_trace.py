@@ -14,15 +14,15 @@ from hypothesis import strategies as st
 from vllm_kvplug.cli.main import main
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models import trace, trace_formats
-from vllm_kvplug.models.trace import Request, Turns, read_trace
+from vllm_kvplug.models.trace import TraceRequest, Turns, read_trace
 
 TEXT = (
     '{"timestamp": 0, "input_length": 1100, "output_length": 7, "hash_ids": [5, 9, 2]}\n'
     '{"timestamp": 3, "input_length": 1024, "output_length": 0, "hash_ids": [5, 8]}\n'
 )
 REQUESTS = [
-    Request([(0, 512), (1, 512), (2, 76)], [], blurred_tokens=76),
-    Request([(0, 512), (3, 512)], []),
+    TraceRequest([(0, 512), (1, 512), (2, 76)], [], partial_block_tokens=76),
+    TraceRequest([(0, 512), (3, 512)], []),
 ]
 FIRST, SECOND = TEXT.splitlines()
 
@@ -61,8 +61,8 @@ def test_replies_are_text_that_no_prompt_has(save):
     ("line", "cause"),
     [
         (SECOND[:-9], "not valid JSON at column"),
-        ("timestamp,input_length", "one JSON object a line"),
-        (f"[{SECOND}]", "one JSON object a line"),
+        ("timestamp,input_length", "one JSON object per line"),
+        (f"[{SECOND}]", "one JSON object per line"),
         (SECOND.replace("hash_ids", "ids"), "missing required field `hash_ids`"),
         (SECOND.replace("1024", "-1"), "input_length"),
         (SECOND.replace("1024", "16777217"), "16777216"),
@@ -164,7 +164,7 @@ def test_a_turn_follows_its_sessions_earlier_turns_and_their_replies(save):
         "a512 e700",
         "a512 b88 c5 d512 f5 g30",
     ]
-    assert requests[0].blurred_tokens == 0  # The next turn is known to share its last 88.
+    assert requests[0].partial_block_tokens == 0  # The next turn is known to share its last 88.
 
 
 @pytest.mark.parametrize("session", [None, "", float("nan")])

@@ -7,7 +7,7 @@ from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.prefix.marks import ChatMarks, Mark
 from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
 from vllm_kvplug.prefix.requested import read_requested
-from vllm_kvplug.prefix.sampling import PATIENCE, SAMPLE_EVERY, KindSampler
+from vllm_kvplug.prefix.sampling import GIVE_UP_AFTER, SAMPLE_EVERY, KindSampler
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 
@@ -109,13 +109,13 @@ def written(sampler, kind, hit_keys):
     return sum(sampler.record_hit(BRANCH, key) or sampler.admits(kind) for key in hit_keys)
 
 
-@pytest.mark.parametrize("kind", PATIENCE)
+@pytest.mark.parametrize("kind", GIVE_UP_AFTER)
 def test_a_kind_that_never_hits_is_sampled_until_it_does(kind):
     sampler = KindSampler()
-    assert written(sampler, kind, range(PATIENCE[kind])) == PATIENCE[kind]
+    assert written(sampler, kind, range(GIVE_UP_AFTER[kind])) == GIVE_UP_AFTER[kind]
     assert written(sampler, kind, range(10 * SAMPLE_EVERY)) == 10
     sampler.record_hit(kind, b"")
-    assert written(sampler, kind, range(PATIENCE[kind])) == PATIENCE[kind]
+    assert written(sampler, kind, range(GIVE_UP_AFTER[kind])) == GIVE_UP_AFTER[kind]
 
 
 def test_first_turns_under_one_system_prompt_prove_nothing():

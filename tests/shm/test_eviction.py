@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.workloads import Workloads
 from tests.support.prompts import DENSE, HYBRID, Prompt
-from vllm_kvplug.models.contenders import Contender, Eviction
-from vllm_kvplug.models.plan import Plan
+from vllm_kvplug.models.plan import DeploymentPlan
+from vllm_kvplug.models.policies import CachePolicy, Eviction
 from vllm_kvplug.models.replay import replay
 from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.prefix.entries import PointKind
@@ -123,7 +123,7 @@ def test_what_eviction_remembers_does_not_grow_with_time(scope):
 @pytest.mark.slow
 @pytest.mark.parametrize("workload", ["system_prompts", "documents", "steady_chats", "shifts"])
 def test_it_reuses_more_than_lru_on_workloads_of_other_shapes(workload):
-    plan = Plan.of("kimi-k3", EngineFlags(tp=8, dcp=8, kv_cache_dtype="fp8"))
+    plan = DeploymentPlan.of("kimi-k3", EngineFlags(tp=8, dcp=8, kv_cache_dtype="fp8"))
     requests = getattr(Workloads(1000), workload)()
-    ours, lru = (replay(requests, plan, 48 << 30, Contender(each)) for each in Eviction)
+    ours, lru = (replay(requests, plan, 48 << 30, CachePolicy(each)) for each in Eviction)
     assert ours.token_hit_rate > lru.token_hit_rate + 0.02

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.support.pools import free_port, wait_until
 from tests.support.servers import ServerProcess
 from tests.support.vllm_server import Answer, tokens
-from vllm_kvplug.cli.flags import Engine, engine_flags
+from vllm_kvplug.cli.flags import EngineName, engine_flags
 
 BIN = Path(__file__).parents[2] / ".venv-sglang" / "bin"
 ENVIRONMENT = {
@@ -43,7 +43,7 @@ FAMILIES = {
 
 def linker_flags(pool, **settings):
     patient = {"autostart": False, "lookup_timeout": 30, "pool_timeout": 30}
-    return engine_flags(Engine.SGLANG, {"socket": str(pool.socket), **patient, **settings})
+    return engine_flags(EngineName.SGLANG, {"socket": str(pool.socket), **patient, **settings})
 
 
 class SglangServer(ServerProcess):

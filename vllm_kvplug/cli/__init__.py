@@ -1,1 +1,1 @@
-"""The `kvplug` command, one file a subcommand."""
+"""The `kvplug` command, with one file per subcommand."""

@@ -10,12 +10,12 @@ Tp = Annotated[int, typer.Option("--tp", metavar="N", help="Tensor parallel size
 Dcp = Annotated[int, typer.Option("--dcp", metavar="N", help="Decode context parallel size.")]
 Pp = Annotated[int, typer.Option("--pp", metavar="N", help="Pipeline parallel size.")]
 KvCacheDtype = Annotated[
-    str, typer.Option(metavar="DTYPE", parser=str.lower, help="As vLLM's, such as fp8.")
+    str, typer.Option(metavar="DTYPE", parser=str.lower, help="KV cache dtype, such as fp8.")
 ]
 BlockSize = Annotated[
     int | None,
-    typer.Option(metavar="N", help="As vLLM's. A hybrid's block grows to a multiple of it."),
+    typer.Option(metavar="N", help="vLLM's block size. A hybrid's block is a multiple of it."),
 ]
 SpeculativeTokens = Annotated[
-    int, typer.Option(metavar="N", help="Draft tokens a step. They make a state larger.")
+    int, typer.Option(metavar="N", help="Draft tokens per step. They enlarge a state.")
 ]

@@ -1,17 +1,21 @@
 """`kvplug doctor`: can this host run the pool with these settings?"""
 
-from __future__ import annotations
-
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import msgspec
 import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from vllm_kvplug.cli.options import Config, Json, Listen, PoolSize, Socket, Storage
 from vllm_kvplug.cli.terminal import printable
-
-if TYPE_CHECKING:
-    from vllm_kvplug.doctor.finding import Finding
+from vllm_kvplug.client.launch import read_given
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.doctor import run_checks
+from vllm_kvplug.doctor.finding import CheckStatus, Finding
+from vllm_kvplug.doctor.tiers import report_round_trip
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 
@@ -25,38 +29,27 @@ def doctor(
     as_json: Json = False,
     round_trip: Annotated[bool, typer.Option("--round-trip", hidden=True)] = False,
 ) -> None:
-    """Check versions, the socket, memory, RDMA and each tier, and say how to mend what fails.
+    """Check versions, the socket, memory, RDMA and each tier, and say how to fix what fails.
 
     Run it as the pool's user, with the pool's settings. It exits with 1 if a check fails.
 
     Example: kvplug doctor --config /etc/kvplug.toml
     """
-    import msgspec
-
-    from vllm_kvplug.client.launch import read_given
-    from vllm_kvplug.config.settings import Settings
-    from vllm_kvplug.doctor import examine
-    from vllm_kvplug.doctor.finding import Status
-    from vllm_kvplug.doctor.tiers import report_round_trip
-
     if round_trip:
         report_round_trip(*read_given().storage)
     flags = {"pool_size": pool_size, "storage": storage or None, "listen": listen}
     findings = []
-    for finding in examine(Settings.parse(flags | {"socket": socket, "config": config})):
+    for finding in run_checks(Settings.parse(flags | {"socket": socket, "config": config})):
         findings.append(finding)
         if not as_json:
             _show(finding)
-    healthy = all(finding.status is not Status.FAILED for finding in findings)
+    healthy = all(finding.status is not CheckStatus.FAILED for finding in findings)
     if as_json:
         print(json.dumps({"ok": healthy, "checks": msgspec.to_builtins(findings)}, indent=2))
     raise typer.Exit(0 if healthy else 1)
 
 
 def _show(finding: Finding) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
 
     table = Table.grid(padding=(0, 1))
     table.add_column(width=8, style=_COLOURS[finding.status])

@@ -9,22 +9,24 @@ from typing import Annotated
 import typer
 
 from vllm_kvplug.cli.options import ChunkTokens, Config, Json, PoolSize, Socket, Storage
+from vllm_kvplug.config.settings import Settings, vllm_transfer_config
 
 
-class Engine(StrEnum):
+class EngineName(StrEnum):
     SGLANG = "sglang"
     VLLM = "vllm"
 
 
 def flags(
-    engine: Annotated[Engine, typer.Argument(help="The engine that will be started.")],
+    engine: Annotated[EngineName, typer.Argument(help="The engine that will be started.")],
     pool_size: PoolSize = None,
     storage: Storage = None,
     chunk_tokens: ChunkTokens = None,
     resume_points: Annotated[
         str | None,
         typer.Option(
-            metavar="KINDS", help="Of message, boundary, branch, requested and end; all; none."
+            metavar="KINDS",
+            help="Resume points to store: message, boundary, branch, requested, end, all or none.",
         ),
     ] = None,
     geometry: Annotated[
@@ -38,8 +40,6 @@ def flags(
 
     Example: sglang serve --model-path MODEL $(kvplug flags sglang)
     """
-    from vllm_kvplug.config.settings import Settings
-
     given: dict[str, object] = {
         "config": config,
         "socket": socket,
@@ -47,7 +47,7 @@ def flags(
         "chunk_tokens": chunk_tokens,
         "resume_points": resume_points,
         "geometry": geometry,
-        # A shell may take a list's brackets for a pattern, so one tier goes without them.
+        # A shell may take a list's brackets for a pattern, so a single tier is not a list.
         "storage": storage[0] if storage and len(storage) == 1 else storage or None,
     }
     parsed = Settings.parse(given)
@@ -60,10 +60,9 @@ def flags(
     print(json.dumps({"flags": words}) if as_json else " ".join(words))
 
 
-def engine_flags(engine: Engine, settings: dict[str, object]) -> list[str]:
-    from vllm_kvplug.config.settings import vllm_transfer_config
+def engine_flags(engine: EngineName, settings: dict[str, object]) -> list[str]:
 
-    if engine is Engine.VLLM:
+    if engine is EngineName.VLLM:
         return ["--kv-transfer-config", _word(vllm_transfer_config(settings))]
     linker = {
         "linker": "KVPlugLinker",
@@ -85,7 +84,7 @@ def engine_flags(engine: Engine, settings: dict[str, object]) -> list[str]:
 
 
 def _word(config: object) -> str:
-    """JSON whose strings a shell neither splits nor expands."""
+    """JSON as one shell word: spaces and glob characters in its strings are escaped."""
     text = json.dumps(config, separators=(",", ":"))
 
     def escape(string: re.Match[str]) -> str:

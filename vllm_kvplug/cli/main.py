@@ -1,4 +1,4 @@
-"""The `kvplug` entry point. Commands import what is heavy only when they run."""
+"""The `kvplug` entry point. Commands import torch, numpy and the daemon only when they run."""
 
 import sys
 

@@ -1,14 +1,15 @@
 """`kvplug models`: the bundled geometry configs."""
 
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from vllm_kvplug.cli.options import Json
-
-if TYPE_CHECKING:
-    from vllm_kvplug.models.shape import Model
+from vllm_kvplug.cli.terminal import table
+from vllm_kvplug.models.catalog import bundled, bundled_text
+from vllm_kvplug.models.shape import Model
 
 
 def models(
@@ -19,26 +20,19 @@ def models(
 
     Example: kvplug models kimi-k3 > my-model.toml
     """
-    from rich.console import Console
-    from rich.table import Table
-
-    from vllm_kvplug.models.catalog import bundled, bundled_text
-
     if name is not None:
         name, text = bundled_text(name)
         print(json.dumps(_fields(name, bundled()[name])) if as_json else text.rstrip())
     elif as_json:
         print(json.dumps([_fields(*item) for item in bundled().items()]))
     else:
-        table = Table(box=None, pad_edge=False)
-        for heading in ("name", "layers", "Hugging Face id"):
-            table.add_column(heading, overflow="fold", no_wrap=heading == "name")
-        for key, model in bundled().items():
-            table.add_row(key, _layers(model), model.repositories[0])
-        Console().print(table)
+        rows = [(key, _layers(model), model.repositories[0]) for key, model in bundled().items()]
+        listing = table(("name", "layers", "Hugging Face id"), rows, text_columns=3)
+        listing.columns[0].no_wrap = True
+        Console().print(listing)
 
 
-def _fields(name: str, model: "Model") -> dict[str, object]:
+def _fields(name: str, model: Model) -> dict[str, object]:
     return {
         "name": name,
         "repositories": model.repositories,
@@ -48,6 +42,6 @@ def _fields(name: str, model: "Model") -> dict[str, object]:
     }
 
 
-def _layers(model: "Model") -> str:
+def _layers(model: Model) -> str:
     counts = (f"{count} {name}" for name, count in model.layer_counts.items())
     return " + ".join(counts) or "geometry unknown"

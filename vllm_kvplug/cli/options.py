@@ -6,15 +6,18 @@ import typer
 
 Socket = Annotated[
     str | None,
-    typer.Option(metavar="PATH", help="The pool's socket. Default: $KVPLUG_SOCKET, else per user."),
+    typer.Option(
+        metavar="PATH", help="The pool's socket. Default: $KVPLUG_SOCKET, or one per user."
+    ),
 ]
 Config = Annotated[str | None, typer.Option(metavar="FILE", help="A TOML file of settings.")]
 PoolSize = Annotated[
     str | None,
-    typer.Option(metavar="SIZE", help="Such as 64GiB. Default: a quarter of the free memory."),
+    typer.Option(metavar="SIZE", help="Pool size, as in 64GiB. Default: 25% of free memory."),
 ]
 ChunkTokens = Annotated[
-    str | None, typer.Option(metavar="N", help="Default: the model config's, else about 256.")
+    str | None,
+    typer.Option(metavar="N", help="Tokens per chunk. Default: the model config's, or about 256."),
 ]
 Storage = Annotated[
     list[str] | None, typer.Option(metavar="URL", help="A storage tier. Repeat it for several.")

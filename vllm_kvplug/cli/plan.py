@@ -7,6 +7,11 @@ import typer
 
 from vllm_kvplug.cli import deployment as flag
 from vllm_kvplug.cli.options import ChunkTokens, Json
+from vllm_kvplug.cli.plan_report import plan_fields, print_plan
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.models.catalog import geometry_file
+from vllm_kvplug.models.plan import DeploymentPlan
+from vllm_kvplug.models.sizing import EngineFlags
 
 EXAMPLE_POOL_BYTES = 64 << 30
 
@@ -29,15 +34,9 @@ def plan(
 
     Example: kvplug plan kimi-k3 --tp 8 --dcp 8 --kv-cache-dtype fp8 --pool-size 256GiB
     """
-    from vllm_kvplug.cli.plan_report import plan_fields, print_plan
-    from vllm_kvplug.config.settings import Settings
-    from vllm_kvplug.models.catalog import geometry_file
-    from vllm_kvplug.models.plan import Plan
-    from vllm_kvplug.models.sizing import EngineFlags
-
     settings = Settings.parse({"pool_size": pool_size, "chunk_tokens": chunk_tokens})
     deployment = EngineFlags(tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens)
-    planned = Plan.of(model, deployment, settings.chunk_tokens)
+    planned = DeploymentPlan.of(model, deployment, settings.chunk_tokens)
     file = geometry_file(model)
     given = {
         "pool_size": pool_size,

@@ -1,11 +1,11 @@
-"""A plan, for people and as JSON."""
+"""The output of `kvplug plan`, as text and as JSON."""
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vllm_kvplug.cli.terminal import printable
-from vllm_kvplug.models.plan import Plan
+from vllm_kvplug.cli.terminal import printable, table
+from vllm_kvplug.models.plan import DeploymentPlan
 from vllm_kvplug.models.sizing import split_into_groups, state_block_sizes
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState, SlidingWindow
 from vllm_kvplug.sizes import format_size
@@ -14,7 +14,7 @@ CONVERSATION_TOKENS = (4096, 32_768, 131_072)
 PICTURE_COLUMNS = 64
 
 
-def plan_fields(plan: Plan, pool_bytes: int, command: list[str]) -> dict[str, object]:
+def plan_fields(plan: DeploymentPlan, pool_bytes: int, command: list[str]) -> dict[str, object]:
     return {
         "tokens_per_block": plan.tokens_per_block,
         "chunk_tokens": plan.geometry.chunk_tokens,
@@ -40,9 +40,9 @@ def plan_fields(plan: Plan, pool_bytes: int, command: list[str]) -> dict[str, ob
     }
 
 
-def print_plan(name: str, plan: Plan, pool_bytes: int, command: list[str]) -> None:
+def print_plan(name: str, plan: DeploymentPlan, pool_bytes: int, command: list[str]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
-    flags = plan.deployment
+    flags = plan.flags
     title = printable(name)
     title += f" at TP {flags.tp}, DCP {flags.dcp}, PP {flags.pp}, KV dtype {flags.kv_cache_dtype}"
     sections = (
@@ -59,23 +59,16 @@ def print_plan(name: str, plan: Plan, pool_bytes: int, command: list[str]) -> No
     print(" \\\n  ".join(command))  # Never wrapped, so that it can be pasted.
 
 
-def _table(first: str, *numbers: str) -> Table:
-    table = Table(first, box=None, pad_edge=False)
-    for heading in numbers:
-        table.add_column(heading, justify="right")
-    return table
+def _groups(plan: DeploymentPlan) -> Table:
+    rows = (
+        (f"{index} {cache.group.kind}", str(layers), f"{cache.group.tokens_per_block:,}")
+        for index, (cache, layers) in enumerate(split_into_groups(plan.caches))
+    )
+    return table(("group", "layers", "tokens per block"), rows)
 
 
-def _groups(plan: Plan) -> Table:
-    table = _table("group", "layers", "tokens a block")
-    for index, (cache, layers) in enumerate(split_into_groups(plan.caches)):
-        group = cache.group
-        table.add_row(f"{index} {group.kind}", str(layers), f"{group.tokens_per_block:,}")
-    return table
-
-
-def _picture(plan: Plan) -> Text:
-    """One of the larger unit, over as many of the smaller as it takes."""
+def _picture(plan: DeploymentPlan) -> Text:
+    """Two bars that show how a block divides into chunks, or a chunk into blocks."""
     sizes = {"block": plan.tokens_per_block, "chunk": plan.geometry.chunk_tokens}
     span_tokens = max(sizes.values())
     picture = Text(no_wrap=True, overflow="crop")
@@ -95,32 +88,27 @@ def _picture(plan: Plan) -> Text:
     )
 
 
-def _sizes(plan: Plan) -> Table:
+def _sizes(plan: DeploymentPlan) -> Table:
     names = {FullAttention: "a chunk", SlidingWindow: "a window", RecurrentState: "a state"}
-    table = _table("on one rank", "bytes", "")
-    for cache in plan.caches:
-        size_bytes = plan.rank_bytes(type(cache.group))
-        table.add_row(names[type(cache.group)], f"{size_bytes:,}", format_size(size_bytes))
-    return table
+    sizes = {names[type(c.group)]: plan.rank_bytes(type(c.group)) for c in plan.caches}
+    rows = ((name, f"{size:,}", format_size(size)) for name, size in sizes.items())
+    return table(("on one rank", "bytes", ""), rows)
 
 
-def _conversations(plan: Plan, pool_bytes: int) -> Table:
-    table = _table("a conversation of", "on all ranks", f"in a pool of {format_size(pool_bytes)}")
-    for tokens in CONVERSATION_TOKENS:
-        size_bytes = plan.conversation_bytes(tokens)
-        table.add_row(
-            f"{tokens:,} tokens", format_size(size_bytes), f"{pool_bytes // size_bytes:,}"
-        )
-    return table
+def _conversations(plan: DeploymentPlan, pool_bytes: int) -> Table:
+    sizes = {tokens: plan.conversation_bytes(tokens) for tokens in CONVERSATION_TOKENS}
+    rows = ((f"{n:,} tokens", format_size(s), f"{pool_bytes // s:,}") for n, s in sizes.items())
+    headings = "a conversation of", "on all ranks", f"in a pool of {format_size(pool_bytes)}"
+    return table(headings, rows)
 
 
-def _notes(plan: Plan) -> list[str]:
+def _notes(plan: DeploymentPlan) -> list[str]:
     notes = []
-    if len(blocks := state_block_sizes(plan.model, plan.deployment)) > 1:
+    if len(blocks := state_block_sizes(plan.model, plan.flags)) > 1:
         notes.append(
-            f"On a GPU, vLLM 0.35 rounds the block up to {blocks[-1] * plan.deployment.dcp:,} "
+            f"On a GPU, vLLM 0.35 rounds the block up to {blocks[-1] * plan.flags.dcp:,} "
             "tokens for its GDN kernel. The command fits both sizes."
         )
-    if plan.deployment.speculative_tokens:
+    if plan.flags.speculative_tokens:
         notes.append("The sizes leave out the drafter's own layers.")
     return notes

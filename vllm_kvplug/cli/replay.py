@@ -1,39 +1,43 @@
 """`kvplug replay`: a trace's hit rate, for any model and pool size."""
 
+import itertools
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.progress import Progress
 
 from vllm_kvplug.cli import deployment as flag
 from vllm_kvplug.cli.options import ChunkTokens, Json
-from vllm_kvplug.cli.terminal import printable
+from vllm_kvplug.cli.replay_plot import check_plot, draw
+from vllm_kvplug.cli.terminal import printable, table
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.models.contenders import Contender, Eviction, States, rivals
-from vllm_kvplug.models.trace import Request, Turns, read_trace
-
-if TYPE_CHECKING:
-    from vllm_kvplug.models.plan import Plan
-    from vllm_kvplug.models.replay import Outcome
+from vllm_kvplug.models.plan import DeploymentPlan
+from vllm_kvplug.models.policies import CachePolicy, Eviction, States, baselines
+from vllm_kvplug.models.replay import MAX_POOL_BYTES, ReplayResult
+from vllm_kvplug.models.replay import replay as replay_trace
+from vllm_kvplug.models.sizing import EngineFlags
+from vllm_kvplug.models.trace import Turns, read_trace
+from vllm_kvplug.sizes import format_size
 
 _BETWEEN_SIZES = re.compile(r"(?<!\d),|,(?!\d{3}\s*[a-zA-Z])")
 """Any comma but a thousands separator, as in 1,024GiB."""
 
-Results = dict[Contender, list["Outcome"]]
-
 
 def replay(
     trace: Annotated[
-        Path, typer.Argument(help="In Mooncake's, AIPerf's or kv-cache-tester's format.")
+        Path, typer.Argument(help="A trace in Mooncake's, AIPerf's or kv-cache-tester's format.")
     ],
     model: Annotated[str, typer.Option("--model", metavar="MODEL", help=flag.MODEL_HELP)],
     pool_size: Annotated[
-        list[str], typer.Option(metavar="SIZE", help="Repeat it, or list sizes with commas.")
+        list[str], typer.Option(metavar="SIZE", help="Pool sizes, repeated or comma-separated.")
     ],
     tp: flag.Tp = 1,
     dcp: flag.Dcp = 1,
@@ -42,13 +46,13 @@ def replay(
     block_size: flag.BlockSize = None,
     speculative_tokens: flag.SpeculativeTokens = 0,
     chunk_tokens: ChunkTokens = None,
-    eviction: Annotated[Eviction, typer.Option(help="The pool's, or LRU.")] = Eviction.DEFAULT,
+    eviction: Annotated[Eviction, typer.Option(help="The eviction policy.")] = Eviction.DEFAULT,
     states: Annotated[States, typer.Option(help="Where states are kept.")] = States.RESUME_POINTS,
     replies: Annotated[
-        bool, typer.Option("--replies", help="Store replies too. They hit only within a session.")
+        bool, typer.Option("--replies", help="Store replies too. Only their own session hits them.")
     ] = False,
-    trace_block_tokens: Annotated[int, typer.Option(metavar="N", help="Tokens a hash id.")] = 512,
-    turns: Annotated[Turns, typer.Option(help="What a line with a session_id lists.")] = Turns.AUTO,
+    trace_block_tokens: Annotated[int, typer.Option(metavar="N", help="Tokens per hash id.")] = 512,
+    turns: Annotated[Turns, typer.Option(help="What a session's trace lines list.")] = Turns.AUTO,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw hit rate against pool size.")
     ] = None,
@@ -58,23 +62,26 @@ def replay(
 
     Example: kvplug replay trace.jsonl --model kimi-k3 --tp 8 --dcp 8 --pool-size 256GiB,1TiB
     """
-    from vllm_kvplug.cli.replay_plot import check_plot, draw
-    from vllm_kvplug.config.settings import Settings
-    from vllm_kvplug.models.plan import Plan
-    from vllm_kvplug.models.sizing import EngineFlags
-
     sizes_bytes = _read_sizes(pool_size)
     deployment = EngineFlags(tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens)
-    plan = Plan.of(model, deployment, Settings.parse({"chunk_tokens": chunk_tokens}).chunk_tokens)
-    chosen = Contender(eviction, states)
-    contenders = [chosen]
+    plan = DeploymentPlan.of(
+        model, deployment, Settings.parse({"chunk_tokens": chunk_tokens}).chunk_tokens
+    )
+    chosen = CachePolicy(eviction, states)
+    policies = [chosen]
     if plot is not None:
         check_plot(plot)
-        contenders += [rival for rival in rivals(bool(plan.model.state)) if rival != chosen]
+        policies += [each for each in baselines(bool(plan.model.state)) if each != chosen]
     requests = read_trace(trace, trace_block_tokens, replies=replies, turns=turns, warn=_warn)
-    results = _run(requests, plan, sizes_bytes, contenders)
+    results: dict[CachePolicy, list[ReplayResult]] = {policy: [] for policy in policies}
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        for policy, size_bytes in itertools.product(policies, sizes_bytes):
+            label = f"{policy.label}, {format_size(size_bytes)}"
+            tracked = progress.track(requests, description=label)
+            results[policy].append(replay_trace(tracked, plan, size_bytes, policy))
     if as_json:
-        fields = [asdict(outcome) for outcome in results[chosen]]
+        fields = [asdict(result) for result in results[chosen]]
         print(json.dumps(fields if len(fields) > 1 else fields[0]))
     else:
         _print_table(results[chosen])
@@ -88,9 +95,6 @@ def _warn(text: str) -> None:
 
 
 def _read_sizes(texts: Sequence[str]) -> list[int]:
-    from vllm_kvplug.config.settings import Settings
-    from vllm_kvplug.models.replay import MAX_POOL_BYTES
-    from vllm_kvplug.sizes import format_size
 
     each = (size for text in texts for size in _BETWEEN_SIZES.split(text))
     sizes_bytes = [Settings.parse({"pool_size": size}).pool_size or 0 for size in each]
@@ -99,49 +103,14 @@ def _read_sizes(texts: Sequence[str]) -> list[int]:
     return sizes_bytes
 
 
-def _run(
-    requests: Sequence[Request],
-    plan: "Plan",
-    sizes_bytes: Sequence[int],
-    contenders: Sequence[Contender],
-) -> Results:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from vllm_kvplug.models import replay
-
-    console = Console(stderr=True)
-    total = len(requests) * len(sizes_bytes) * len(contenders)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Replaying", total=total)
-
-        def tracked() -> Iterator[Request]:
-            for request in requests:
-                yield request
-                progress.advance(task)
-
-        return {
-            contender: [replay.replay(tracked(), plan, size, contender) for size in sizes_bytes]
-            for contender in contenders
-        }
-
-
-def _print_table(outcomes: "Sequence[Outcome]") -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    from vllm_kvplug.sizes import format_size
-
-    first = outcomes[0]
-    kinds = [kind for kind in first.hit_tokens if any(o.hit_tokens[kind] for o in outcomes)]
+def _print_table(results: Sequence[ReplayResult]) -> None:
+    first = results[0]
+    kinds = [kind for kind in first.hit_tokens if any(each.hit_tokens[kind] for each in results)]
     headings = ("pool", "token hit rate", *(f"at {kind}" for kind in kinds), "written")
-    table = Table(*(Column(text, justify="right") for text in headings), box=None, pad_edge=False)
-    for outcome in outcomes:
-        table.add_row(
-            format_size(outcome.pool_bytes),
-            f"{outcome.token_hit_rate:.1%}",
-            *(f"{outcome.hit_tokens[kind] / outcome.input_tokens:.1%}" for kind in kinds),
-            format_size(outcome.bytes_written),
-        )
+    rows = []
+    for each in results:
+        rates = each.token_hit_rate, *(each.hit_tokens[kind] / each.input_tokens for kind in kinds)
+        percents = (f"{rate:.1%}" for rate in rates)
+        rows.append((format_size(each.pool_bytes), *percents, format_size(each.bytes_written)))
     print(f"{first.requests:,} requests, {first.input_tokens:,} input tokens\n")
-    Console().print(table)
+    Console().print(table(headings, rows, text_columns=0))

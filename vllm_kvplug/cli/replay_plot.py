@@ -1,12 +1,12 @@
-"""Hit rate against pool size, as a picture."""
+"""The plot of `kvplug replay`: hit rate against pool size."""
 
 import importlib.util
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.models.contenders import Contender
-from vllm_kvplug.models.replay import Outcome
+from vllm_kvplug.models.policies import CachePolicy
+from vllm_kvplug.models.replay import ReplayResult
 from vllm_kvplug.sizes import format_size
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -14,7 +14,7 @@ _STYLES = (("#0b6e4f", "o-"), ("#5b8fc9", "s--"), ("#d08a1d", "^--"), ("#8a8a8a"
 
 
 def check_plot(path: Path) -> None:
-    """Refuse now what would fail after minutes of replay."""
+    """Raise now if `draw` would fail, rather than after minutes of replay."""
     if importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("--plot needs matplotlib: install it, or this package's `plot` extra")
     if path.suffix.lower() not in FORMATS:
@@ -23,17 +23,17 @@ def check_plot(path: Path) -> None:
         raise ConfigError(f"--plot: there is no folder {str(path.parent)!r}")
 
 
-def draw(path: Path, title: str, results: Mapping[Contender, Sequence[Outcome]]) -> None:
-    """The first of `results` stands out."""
+def draw(path: Path, title: str, results: Mapping[CachePolicy, Sequence[ReplayResult]]) -> None:
+    """One line per policy. The first is drawn on top, with its values labelled."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
     figure = Figure(figsize=(7.5, 4.4), dpi=130, layout="constrained")
     axes = figure.subplots()
-    for index, (contender, outcomes) in enumerate(results.items()):
-        rates = dict(sorted((each.pool_bytes, each.token_hit_rate) for each in outcomes))
+    for index, (policy, points) in enumerate(results.items()):
+        rates = dict(sorted((each.pool_bytes, each.token_hit_rate) for each in points))
         color, line = _STYLES[index % len(_STYLES)]
-        sizes, label = list(rates), contender.label
+        sizes, label = list(rates), policy.label
         axes.plot(sizes, list(rates.values()), line, color=color, label=label, zorder=9 - index)
         for size_bytes, rate in rates.items() if index == 0 else ():
             axes.annotate(

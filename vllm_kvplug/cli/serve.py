@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 from vllm_kvplug.cli.options import Config, Json, Listen, PoolSize, Socket, Storage
+from vllm_kvplug.client.launch import IDLE_EXIT_S, serve_detached
+from vllm_kvplug.config.settings import Settings
 
 
 def serve(
@@ -26,8 +28,6 @@ def serve(
 
     Example: kvplug serve --pool-size 256GiB --storage lmcache+fs:///mnt/nvme/kv
     """
-    from vllm_kvplug.client.launch import IDLE_EXIT_S, serve_detached
-    from vllm_kvplug.config.settings import Settings
     from vllm_kvplug.daemon.server import Server
     from vllm_kvplug.daemon.service import run_pool
 

@@ -1,32 +1,33 @@
-"""`kvplug stats`: what the pool holds, and how well it serves."""
-
-from __future__ import annotations
+"""`kvplug stats`: the pool's contents, hits and latencies."""
 
 import contextlib
 import json
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import msgspec
 import typer
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
 
 from vllm_kvplug.cli.options import Config, Json, Socket
 from vllm_kvplug.cli.terminal import printable
+from vllm_kvplug.client.admin import read_stats
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import PoolError
+from vllm_kvplug.shm.stats import PoolStats
 from vllm_kvplug.sizes import format_size
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
-
-    from vllm_kvplug.shm.stats import PoolStats
 
 _WATCH_INTERVAL_S = 1.0
 
 
 def stats(
     watch: Annotated[
-        bool, typer.Option("--watch", help="Refresh every second; with --json, a line each time.")
+        bool, typer.Option("--watch", help="Refresh every second; with --json, one line each.")
     ] = False,
     socket: Socket = None,
     config: Config = None,
@@ -36,36 +37,28 @@ def stats(
 
     Example: kvplug stats --watch
     """
-    from rich.console import Console
-    from rich.live import Live
-
-    from vllm_kvplug.client.admin import read_stats
-    from vllm_kvplug.config.settings import Settings
-
     path = Settings.parse({"socket": socket, "config": config}).socket
-    first = read_stats(path)
-    if not watch:
+    first, console = read_stats(path), Console()
+
+    def show(reading: PoolStats | PoolError, *end: str) -> None:
         if as_json:
-            print(_as_json(first))
+            print(_as_json(reading), flush=True)
         else:
-            Console().print(_render(first))
-        return
+            console.print(_render(reading), *end)
+
+    if not watch:
+        return show(first)
     with contextlib.suppress(KeyboardInterrupt):
-        if as_json:
+        if as_json or not console.is_terminal:  # `Live` would give a pipe only the last reading.
             for reading in _readings(path):
-                print(_as_json(reading), flush=True)
-        console = Console()
-        if not console.is_terminal:  # A pipe or a log gets each reading, as `Live` would not do.
-            for reading in _readings(path):
-                console.print(_render(reading), "")
+                show(reading, "")
         with Live(_render(first), console=console, auto_refresh=False) as live:
             for reading in _readings(path):
                 live.update(_render(reading), refresh=True)
 
 
 def _readings(path: Path) -> Iterator[PoolStats | PoolError]:
-    """For ever, through restarts of the pool."""
-    from vllm_kvplug.client.admin import read_stats
+    """Yields forever. While the pool is down, each reading is the error."""
 
     while True:
         try:
@@ -76,7 +69,6 @@ def _readings(path: Path) -> Iterator[PoolStats | PoolError]:
 
 
 def _as_json(reading: PoolStats | PoolError) -> str:
-    import msgspec
 
     if isinstance(reading, PoolError):
         return json.dumps({"error": str(reading)})
@@ -84,16 +76,13 @@ def _as_json(reading: PoolStats | PoolError) -> str:
 
 
 def _render(reading: PoolStats | PoolError) -> RenderableType:
-    from rich.table import Table
-    from rich.text import Text
 
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(overflow="fold")
-    for name, text in (
-        [("error", str(reading))] if isinstance(reading, PoolError) else _rows(reading)
-    ):
-        table.add_row(name, Text(printable(text)))  # Names come from users: never markup.
+    rows = [("error", str(reading))] if isinstance(reading, PoolError) else _rows(reading)
+    for name, text in rows:
+        table.add_row(name, Text(printable(text)))  # Users choose names, so no markup.
     return table
 
 

@@ -1,18 +1,17 @@
-"""`kvplug stop`: end the pool."""
+"""`kvplug stop`: stop the pool."""
 
 import json
 
 from vllm_kvplug.cli.options import Config, Json, Socket
+from vllm_kvplug.client.admin import stop_pool
+from vllm_kvplug.config.settings import Settings
 
 
 def stop(socket: Socket = None, config: Config = None, as_json: Json = False) -> None:
-    """End the pool and free its memory. A running engine starts another when it needs one.
+    """Stop the pool and free its memory. A running engine starts another when it needs one.
 
     Example: kvplug stop
     """
-    from vllm_kvplug.client.admin import stop_pool
-    from vllm_kvplug.config.settings import Settings
-
     path = Settings.parse({"socket": socket, "config": config}).socket
     stopped = stop_pool(path)
     if as_json:

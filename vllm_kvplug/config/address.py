@@ -1,4 +1,4 @@
-"""Where a server is."""
+"""HOST:PORT addresses."""
 
 import re
 from typing import NamedTuple, Self
@@ -17,11 +17,11 @@ class Address(NamedTuple):
 
     @classmethod
     def of(cls, url: str) -> Self:
-        """From SCHEME://HOST:PORT, perhaps with a query."""
+        """From SCHEME://HOST:PORT, with or without a query."""
         try:
             parts = urlsplit(url)
             host, port = parts.hostname or "", parts.port
-            host.encode("idna")  # As the resolver will.
+            host.encode("idna")  # Fails on a name that the resolver could not encode.
             if _HOST_PORT.fullmatch(parts.netloc) and port is not None and parts.path in ("", "/"):
                 return cls(host, port)
         except ValueError:
@@ -40,7 +40,7 @@ class Address(NamedTuple):
 
 
 def listen_url(listen: str) -> str:
-    """Check the `listen` setting without acting on it. A bare HOST:PORT gets no scheme."""
+    """The `listen` setting, validated, as a URL. A bare HOST:PORT becomes //HOST:PORT."""
     url = listen if "://" in listen else f"//{listen}"
     Address.of(url)
     scheme = urlsplit(url).scheme

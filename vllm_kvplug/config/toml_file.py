@@ -1,6 +1,7 @@
 """TOML files as editors save them: with a BOM, in UTF-16, or with any line ending."""
 
-import codecs
+import io
+import json
 import re
 import tomllib
 import unicodedata
@@ -27,9 +28,8 @@ def read_limited(path: Path, max_bytes: int) -> bytes:
 
 def read_toml(path: Path) -> dict[str, Any]:
     name, data = repr(str(path)), read_limited(path, MAX_CONFIG_BYTES)
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig"))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         raise ConfigError(f"{name} is not UTF-8 (at byte {error.start}): save it so") from None
     try:
@@ -39,7 +39,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _hint(text: str, error: str) -> str:
-    """The likely cause. It never repeats the line, which may hold a password."""
+    """The likely cause of a TOML error. It never quotes the line, which may hold a password."""
     if not (place := re.search(r"\(at line (\d+), column (\d+)\)$", error)):
         return ""
     line, column = text.split("\n")[int(place[1]) - 1], int(place[2]) - 1

@@ -1,4 +1,4 @@
-"""The items of the `storage` setting."""
+"""The URLs and tables that name storage tiers in the `storage` setting."""
 
 from collections.abc import Mapping
 from typing import Any

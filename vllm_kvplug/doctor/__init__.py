@@ -10,7 +10,7 @@ from vllm_kvplug.doctor.tiers import check_listen, check_pool_command, check_tie
 from vllm_kvplug.doctor.versions import check_versions
 
 
-def examine(settings: Settings) -> Iterator[Finding]:
+def run_checks(settings: Settings) -> Iterator[Finding]:
     yield from check_versions()
     yield from check_pool_command(settings)
     finding, running = check_socket(settings)

@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 
-class Status(StrEnum):
+class CheckStatus(StrEnum):
     OK = "ok"
     WARNING = "warning"
     FAILED = "failed"
@@ -13,19 +13,19 @@ class Status(StrEnum):
 
 class Finding(Struct, frozen=True):
     check: str
-    status: Status
+    status: CheckStatus
     detail: str
     fix: str | None = None
     """What to do about a warning or a failure."""
 
 
 def ok(check: str, detail: str) -> Finding:
-    return Finding(check, Status.OK, detail)
+    return Finding(check, CheckStatus.OK, detail)
 
 
 def warning(check: str, detail: str, fix: str) -> Finding:
-    return Finding(check, Status.WARNING, detail, fix)
+    return Finding(check, CheckStatus.WARNING, detail, fix)
 
 
 def failed(check: str, detail: str, fix: str) -> Finding:
-    return Finding(check, Status.FAILED, detail, fix)
+    return Finding(check, CheckStatus.FAILED, detail, fix)

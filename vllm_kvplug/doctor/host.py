@@ -83,7 +83,7 @@ def _needs_rdma(settings: Settings) -> bool:
 
 
 def _may_lock_any_amount() -> bool:
-    """The capability does not count inside a user namespace, which maps only some ids."""
+    """Whether this process has CAP_IPC_LOCK, which has no effect inside a user namespace."""
     found = re.search(r"^CapEff:\s+(\w+)", Path("/proc/self/status").read_text(), re.MULTILINE)
     ids = Path("/proc/self/uid_map")
     in_namespace = ids.exists() and ids.read_text().split() != ["0", "0", str((1 << 32) - 1)]

@@ -15,7 +15,7 @@ from vllm_kvplug.shm.memory import PAGE_BYTES
 from vllm_kvplug.shm.stats import PoolStats
 from vllm_kvplug.sizes import format_size
 
-_ELSEWHERE = "Set `socket` or KVPLUG_SOCKET to a path in a folder of your own."
+_SOCKET_FIX = "Set `socket` or KVPLUG_SOCKET to a path in a folder of your own."
 
 
 def check_socket(settings: Settings) -> tuple[Finding, PoolStats | None]:
@@ -23,9 +23,9 @@ def check_socket(settings: Settings) -> tuple[Finding, PoolStats | None]:
     try:
         stats = read_stats(path, settings.pool_timeout)
     except NoPool:
-        return _check_vacant(settings), None
+        return _check_unused_socket(settings), None
     except ConfigError as error:
-        return failed("socket", str(error), _ELSEWHERE), None
+        return failed("socket", str(error), _SOCKET_FIX), None
     except PoolError as error:
         return failed("socket", str(error), "Run `kvplug stop`, and start the pool again."), None
     detail = f"a pool (pid {stats.pid}, {stats.clients:,} clients) answers on {path}"
@@ -50,10 +50,10 @@ def check_running_pool(settings: Settings, stats: PoolStats) -> Iterator[Finding
         yield warning("hits", detail.lower(), f"Most likely, {cause}")
 
 
-def _check_vacant(settings: Settings) -> Finding:
+def _check_unused_socket(settings: Settings) -> Finding:
     path = settings.socket
     if obstacle := _obstacle(path):
-        return failed("socket", f"no pool can serve on {path}: {obstacle}", _ELSEWHERE)
+        return failed("socket", f"no pool can serve on {path}: {obstacle}", _SOCKET_FIX)
     if settings.autostart:
         return ok("socket", f"no pool runs on {path}; an engine will start one")
     detail = f"no pool runs on {path}, and autostart is off"
@@ -61,7 +61,10 @@ def _check_vacant(settings: Settings) -> Finding:
 
 
 def _obstacle(path: Path) -> str | None:
-    """Creates nothing: a folder made by root would lock a service's user out."""
+    """Why no socket can be bound at `path`, if none can.
+
+    It creates no folder to find out: one made by root would lock out the service's user.
+    """
     if os.path.lexists(path) and not stat.S_ISSOCK(path.lstat().st_mode):
         return "it exists and is not a socket"
     folder = next(parent for parent in path.parents if os.path.lexists(parent))

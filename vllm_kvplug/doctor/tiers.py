@@ -1,7 +1,7 @@
 """A round trip through each tier.
 
-Each runs in a process of its own, started as a pool would be. So it meets the pool's libraries
-and environment, and a tier that hangs or crashes is a finding like any other.
+Each runs in a child process that is started the way a pool is. It therefore has the pool's
+libraries and environment, and a tier that hangs or crashes becomes a failed check.
 """
 
 import os
@@ -68,12 +68,12 @@ def check_tiers(settings: Settings) -> Iterator[Finding]:
             ended = run_as_pool(
                 settings, ["doctor", "--round-trip"], {"storage": [spec]}, START_TIMEOUT_S
             )
-            # A tier's library may print too.
+            # The finding follows a NUL, since a tier's library may print too.
             finding = msgspec.json.decode(ended.stdout.rpartition("\0")[2], type=Finding)
         except subprocess.TimeoutExpired:
             finding = failed("", f"no answer within {START_TIMEOUT_S} s", _fix_for(spec))
         except ConfigError as error:
-            finding = failed("", str(error), "Mend pool_command first.")
+            finding = failed("", str(error), "Fix pool_command first.")
         except msgspec.DecodeError:
             cause = last_error(ended.stderr).rpartition("\n")[2] or f"status {ended.returncode}"
             finding = failed("", f"the check crashed: {cause}", "Reinstall the tier's libraries.")
@@ -81,13 +81,13 @@ def check_tiers(settings: Settings) -> Iterator[Finding]:
 
 
 def report_round_trip(spec: TierSpec) -> None:
-    """The other side of `check_tiers`. The process ends here, whatever the tier has started."""
+    """Runs in the child of `check_tiers`: prints the finding and exits, ending tier threads."""
     memory = create_memory(2 * PAGE_BYTES)
     try:
         with closing(open_tier(spec, memory)) as tier:
             finding = _round_trip(tier, memory, _fix_for(spec))
     except KVPlugError as error:
-        finding = failed("", str(error), "A pool will not start with this tier: mend or remove it.")
+        finding = failed("", str(error), "A pool will not start with this tier: fix or remove it.")
     print("\0" + msgspec.json.encode(finding).decode(), flush=True)
     os._exit(0)
 
@@ -106,10 +106,10 @@ def _round_trip(tier: Tier, memory: PoolMemory, fix: str) -> Finding:
         returned = all(tier.exists([id], _CALL_TIMEOUT_S) + tier.get([read], _CALL_TIMEOUT_S))
         tier.discard([id], _CALL_TIMEOUT_S)
         if not returned or check(memory.view, read) is not Verdict.SOUND:
-            raise TierError("a record that it took did not come back whole")
+            raise TierError("a record that it stored did not come back intact")
     except TierError as error:
         return failed("", f"{tier.name}: {str(error).removeprefix(f'{tier.name}: ')}", fix)
-    return ok("", f"{tier.name} took a record and returned it whole")
+    return ok("", f"{tier.name} stored a record and returned it intact")
 
 
 def _fix_for(spec: TierSpec) -> str:

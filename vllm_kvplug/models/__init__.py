@@ -1,1 +1,1 @@
-"""What a model keeps in its cache, and what follows from that. No engine, no torch."""
+"""Models' cache shapes and sizes, and trace replay. Imports no engine and no torch."""

@@ -1,18 +1,16 @@
 """Where a `Model` comes from: a bundled config, a geometry file, a config.json or the Hub."""
 
-import difflib
 import functools
 import json
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
 
 from vllm_kvplug.config.toml_file import read_limited, read_toml
-from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.errors import ConfigError, did_you_mean
 from vllm_kvplug.models.derive import derive
 from vllm_kvplug.models.shape import Model, State, Table
 
@@ -42,7 +40,7 @@ def find_bundled(name: str) -> str | None:
 
 
 def bundled_text(name: str) -> tuple[str, str]:
-    """A bundled config's own name, and its TOML."""
+    """The canonical name and the TOML of a bundled config."""
     if (key := find_bundled(name)) is None:
         raise ConfigError(f"{name!r:.200} is not a bundled model; {_suggest_bundled(name)}")
     return key, (BUNDLED_FOLDER / f"{key}.toml").read_text(encoding="utf-8")
@@ -55,7 +53,7 @@ def geometry_file(name: str) -> Path | None:
 
 
 def resolve(name: str) -> Model:
-    """The model that a user named. Its `repositories` start with what an engine can serve."""
+    """The model that a user named. Its first repository is the one to give an engine."""
     if file := geometry_file(name):
         return read_model(file)
     path = Path(os.path.expanduser(name))
@@ -84,9 +82,9 @@ def read_model(path: Path) -> Model:
     except msgspec.ValidationError as error:
         message = str(error)
         if unknown := re.search(r"unknown field `(.*?)`", message, re.DOTALL):
-            message = f"unknown key {unknown[1]!r:.80}; " + _suggest(
-                unknown[1], _keys(Table) - {unknown[1]}, "`kvplug models NAME` prints an example"
-            )
+            nearest = did_you_mean(unknown[1], _keys(Table) - {unknown[1]})
+            hint = nearest or "`kvplug models NAME` prints an example"
+            message = f"unknown key {unknown[1]!r:.80}; {hint}"
         elif choice := re.search(r"^Invalid enum value .* at `\$\.state\.(\w+)`$", message):
             message += f"; use one of {', '.join(get_args(State.__annotations__[choice[1]]))}"
         raise ConfigError(f"{str(path)!r}: {message.replace('`$.', '`')}") from None
@@ -96,13 +94,8 @@ def _keys(table: type[Table]) -> set[str]:
     return set(table.__struct_fields__).union(*map(_keys, table.__subclasses__()))
 
 
-def _suggest(word: str, known: Iterable[str], otherwise: str) -> str:
-    nearest = difflib.get_close_matches(word.lower()[:64], sorted(known), n=1)
-    return f"did you mean {nearest[0]}?" if nearest else otherwise
-
-
 def _suggest_bundled(name: str) -> str:
-    return _suggest(name, bundled(), "`kvplug models` lists those")
+    return did_you_mean(name, bundled()) or "`kvplug models` lists those"
 
 
 def _from_config(path: Path, served: str | None) -> Model:

@@ -27,7 +27,7 @@ _NEMOTRON_LETTERS = {"*": ATTENTION, "M": STATE, "E": NO_CACHE, "-": NO_CACHE}
 
 
 class _UnknownError(Exception):
-    """Says why a config gives no geometry."""
+    """The config gives no geometry. The message says why."""
 
 
 def derive(config: Json) -> Model:
@@ -70,7 +70,7 @@ def _layer_count(config: Json) -> int:
     return count
 
 
-def _spell(kinds: object, letters: Mapping[str, str] = _LETTERS) -> str:
+def _layer_letters(kinds: object, letters: Mapping[str, str] = _LETTERS) -> str:
     if not isinstance(kinds, list | tuple | str):
         raise _UnknownError("its config does not list the types of its layers")
     for kind in kinds:
@@ -80,9 +80,9 @@ def _spell(kinds: object, letters: Mapping[str, str] = _LETTERS) -> str:
 
 
 def _layers(config: Json, other: str, period: int) -> str:
-    """The listed layers, or else full attention in every `period`-th and `other` between."""
+    """From `layer_types`. By default, each `period`-th is full attention and the rest `other`."""
     if kinds := config.get("layer_types"):
-        return _spell(kinds)
+        return _layer_letters(kinds)
     numbers = range(1, _layer_count(config) + 1)
     return "".join(other if number % period else ATTENTION for number in numbers)
 
@@ -181,9 +181,9 @@ def _qwen_next(config: Json, dtype: object = None) -> Fields:
 
 def _nemotron_h(config: Json) -> Fields:
     if pattern := config.get("hybrid_override_pattern"):
-        layers = _spell(pattern, _NEMOTRON_LETTERS)
+        layers = _layer_letters(pattern, _NEMOTRON_LETTERS)
     else:
-        layers = _spell(config.get("layers_block_type"))
+        layers = _layer_letters(config.get("layers_block_type"))
     names = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups", "conv_kernel")
     dtype = config.get("mamba_ssm_cache_dtype") or "float32"
     return {
@@ -225,7 +225,7 @@ _FAMILIES: dict[str, Callable[[Json], Fields]] = {
     "falcon_h1": lambda config: _mamba2(config, BOTH * _layer_count(config)),
     "gemma3": lambda config: _alternating(config, 6),
     "gemma4": _gemma4,
-    "granitemoehybrid": lambda config: _mamba2(config, _spell(config.get("layer_types"))),
+    "granitemoehybrid": lambda config: _mamba2(config, _layer_letters(config.get("layer_types"))),
     "kimi_linear": _kimi_linear,
     "nemotron_h": _nemotron_h,
     "qwen3_next": _qwen_next,

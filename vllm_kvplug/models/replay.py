@@ -1,14 +1,14 @@
-"""Runs requests through the real lookup, resume-point and pool code, with no byte moved."""
+"""Runs requests through the real lookup, resume-point and pool code, without moving any bytes."""
 
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from vllm_kvplug.errors import ConfigError, PoolError
-from vllm_kvplug.models.contenders import Contender, Eviction, States
-from vllm_kvplug.models.plan import Plan
+from vllm_kvplug.models.plan import DeploymentPlan
+from vllm_kvplug.models.policies import CachePolicy, Eviction, States
 from vllm_kvplug.models.sizing import split_into_groups
-from vllm_kvplug.models.trace import Request, Run
+from vllm_kvplug.models.trace import TokenRun, TraceRequest
 from vllm_kvplug.prefix import lookup
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Chain, derive_key
@@ -27,28 +27,28 @@ MAX_POOL_BYTES = 1 << 46
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class ReplayResult:
     pool_bytes: int
     token_hit_rate: float
-    """Of all input tokens."""
+    """The share of all input tokens that hit."""
     bytes_written: int
     requests: int
     input_tokens: int
     hit_tokens: dict[str, int]
-    """By the kind of resume point that the hit ended at, or `chunk`."""
+    """By the kind of resume point at which the hit ended, or `chunk` if at none."""
     shortfall_tokens: int
-    """Tokens in stored chunks that were recomputed for want of a resume point."""
+    """Tokens in stored chunks that were recomputed because no resume point followed them."""
 
 
 def replay(
-    requests: Iterable[Request],
-    plan: Plan,
+    requests: Iterable[TraceRequest],
+    plan: DeploymentPlan,
     pool_bytes: int,
-    contender: Contender,
-) -> Outcome:
+    policy: CachePolicy,
+) -> ReplayResult:
     """Serve `requests` one after another, from an empty pool that has all ranks' shards."""
-    pool = Pool(pool_bytes, LeastRecentlyUsed() if contender.eviction is Eviction.LRU else None)
-    engine = _Engine(pool, plan, contender.states)
+    pool = Pool(pool_bytes, LeastRecentlyUsed() if policy.eviction is Eviction.LRU else None)
+    engine = _SimulatedEngine(pool, plan, policy.states)
     hit_tokens = dict.fromkeys((*PointKind, CHUNK_HIT), 0)
     count = input_tokens = shortfall_tokens = 0
     for request in requests:
@@ -62,13 +62,15 @@ def replay(
         shortfall_tokens += hit.shortfall_tokens(prompt_tokens) if engine.needs_point else 0
     rate = sum(hit_tokens.values()) / max(input_tokens, 1)
     written = pool.stats().counters.stored_bytes
-    return Outcome(pool_bytes, rate, written, count, input_tokens, hit_tokens, shortfall_tokens)
+    return ReplayResult(
+        pool_bytes, rate, written, count, input_tokens, hit_tokens, shortfall_tokens
+    )
 
 
-class _Engine:
-    """Asks of the pool what the connector would, for an engine with no cache of its own."""
+class _SimulatedEngine:
+    """Makes the connector's calls to the pool, for an engine with no prefix cache of its own."""
 
-    def __init__(self, pool: Pool, plan: Plan, states: States) -> None:
+    def __init__(self, pool: Pool, plan: DeploymentPlan, states: States) -> None:
         sparse = states is States.RESUME_POINTS
         self._schema = _schema(plan) if sparse else _schema_without_points(plan, states)
         self._geometry = self._schema.geometry
@@ -78,12 +80,12 @@ class _Engine:
         self._sampler = KindSampler()
         self.needs_point = self._geometry.needs_point
         # Under speculation, a reply leaves a state only at the last block boundary that it crossed.
-        self._end_step_tokens = (plan.deployment.speculative_tokens and checkpoint_tokens) or 1
+        self._end_step_tokens = (plan.flags.speculative_tokens and checkpoint_tokens) or 1
         self._session = pool.connect(self._schema.scope("replay"))
         self._parts = list(range(len(self._schema.shards)))
         self._root = derive_key("replay")
 
-    def serve(self, request: Request) -> lookup.Hit:
+    def serve(self, request: TraceRequest) -> lookup.Hit:
         geometry = self._geometry
         tokens = _tokens(request.prompt)
         if not tokens:
@@ -94,8 +96,10 @@ class _Engine:
             self._sampler.record_hit(hit.point.kind, hit.point.key)
 
         length = len(tokens)
-        if geometry.needs_point and request.blurred_tokens:
-            length += 1 - request.blurred_tokens  # No later prompt is known to share the rest.
+        if geometry.needs_point and request.partial_block_tokens:
+            length += (
+                1 - request.partial_block_tokens
+            )  # No later prompt is known to share the rest.
         planned = self._planner.plan(Prompt(tokens, length), hit)
         points = {position: kind for position, kind in planned.items() if self._admits(kind)}
         self._store(chain, len(tokens), hit.resident_chunks, points)
@@ -103,7 +107,7 @@ class _Engine:
             self._store_reply(chain, tokens, request.reply)
         return hit
 
-    def _store_reply(self, chain: Chain, tokens: "array[int]", reply: Iterable[Run]) -> None:
+    def _store_reply(self, chain: Chain, tokens: "array[int]", reply: Iterable[TokenRun]) -> None:
         prompt_tokens = len(tokens)
         tokens += _tokens(reply)
         end = len(tokens) - 1  # The last token is sampled, never computed.
@@ -131,12 +135,12 @@ class _Engine:
         return reply
 
 
-def _tokens(runs: Iterable[Run]) -> "array[int]":
+def _tokens(runs: Iterable[TokenRun]) -> "array[int]":
     return array("I", b"".join(token.to_bytes(4, "little") * length for token, length in runs))
 
 
-def _schema(plan: Plan) -> Schema:
-    """One shard a group, with all ranks' bytes: their objects come and go together anyway."""
+def _schema(plan: DeploymentPlan) -> Schema:
+    """One shard per group, holding all ranks' bytes, since ranks store and evict together."""
     shards = []
     for index, (cache, layers) in enumerate(split_into_groups(plan.caches)):
         group = replace(cache.group, dcp=1)
@@ -147,8 +151,8 @@ def _schema(plan: Plan) -> Schema:
     return Schema(geometry, tuple(shards))
 
 
-def _schema_without_points(plan: Plan, states: States) -> Schema:
-    """Each chunk has all layers' rows for its tokens, and the page that vLLM pads a state to."""
+def _schema_without_points(plan: DeploymentPlan, states: States) -> Schema:
+    """For the baselines: each chunk holds all layers' KV, and a state padded to vLLM's page."""
     tokens = plan.tokens_per_block if states is States.WHOLE_BLOCKS else plan.geometry.chunk_tokens
     first, chunk_bytes = plan.caches[0], 0
     for cache in plan.caches:

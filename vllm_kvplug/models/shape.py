@@ -9,6 +9,9 @@ MAX_LAYERS = 1024
 
 ATTENTION, WINDOW, STATE, BOTH, NO_CACHE = "A", "W", "S", "B", "-"
 """The letters of `Model.layers`. `BOTH` is full attention and a state in one layer."""
+_FULL = ATTENTION + BOTH
+TABLE_LETTERS = {"attention": _FULL, "mla": _FULL, "window": WINDOW, "state": STATE + BOTH}
+"""The tables of a geometry file, and the layers that each describes."""
 
 
 class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -22,12 +25,12 @@ class Attention(Table, frozen=True):
     head_dim: Count
 
 
-class Window(Attention, frozen=True):
+class WindowAttention(Attention, frozen=True):
     window_tokens: Count
 
 
 class Latent(Table, frozen=True):
-    """Multi-head latent attention: one vector a token, which TP does not divide."""
+    """Multi-head latent attention: one vector per token, which TP does not divide."""
 
     dim: Count
     indexer_bytes: Count | None = None
@@ -42,7 +45,7 @@ class State(Table, frozen=True):
     head_dim: Count
     state_dim: Count
     groups: Count
-    """The heads that keys have: Mamba2's B and C groups."""
+    """The number of key heads, which Mamba2 calls B and C groups."""
     conv_kernel: Count
     dtype: Literal["bfloat16", "float16", "float32"]
 
@@ -56,17 +59,17 @@ class Model(Table, frozen=True, kw_only=True):
     unknown: str = ""
     """Why the geometry cannot be derived, if it cannot."""
     layers: Annotated[str, Meta(max_length=2 * MAX_LAYERS)] = ""
-    """A letter for each layer, in order. White space means nothing."""
+    """A letter for each layer, in order. White space is ignored."""
     repeat: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
     query_heads: Count | None = None
     kv_cache_dtype: str = "auto"
-    """What a quantized checkpoint makes of `auto`."""
+    """The dtype that `auto` resolves to, for a quantized checkpoint."""
     block_size: Count | None = None
     """As vLLM's `--block-size`: a hybrid's block is rounded up to a multiple of it."""
     chunk_tokens: int | None = None
     attention: Attention | None = None
     mla: Latent | None = None
-    window: Window | None = None
+    window: WindowAttention | None = None
     state: State | None = None
 
     def __post_init__(self) -> None:
@@ -80,24 +83,14 @@ class Model(Table, frozen=True, kw_only=True):
 
     @property
     def caches(self) -> dict[str, object]:
-        """All that tells one model's caches from another's, by its name in a geometry file."""
-        tables = {name: getattr(self, name) for name in ("attention", "mla", "window", "state")}
-        return {"layers": self.pattern, **tables}
+        """The fields that determine the model's caches, by their names in a geometry file."""
+        return {"layers": self.pattern} | {name: getattr(self, name) for name in TABLE_LETTERS}
 
     @property
     def layer_counts(self) -> dict[str, int]:
-        """How many layers have each of its tables. A layer may have two."""
-        letters = {
-            "attention": ATTENTION + BOTH,
-            "mla": ATTENTION + BOTH,
-            "window": WINDOW,
-            "state": STATE + BOTH,
-        }
-        return {
-            name: sum(map(self.pattern.count, each))
-            for name, each in letters.items()
-            if getattr(self, name)
-        }
+        """The number of layers per table of the geometry file. A `BOTH` layer counts twice."""
+        tables = (name for name in TABLE_LETTERS if getattr(self, name))
+        return {name: sum(map(self.pattern.count, TABLE_LETTERS[name])) for name in tables}
 
     def _check_layers(self) -> None:
         letters = set(self.pattern)
@@ -111,7 +104,7 @@ class Model(Table, frozen=True, kw_only=True):
         if self.attention and self.mla:
             raise ValueError("give [attention] or [mla], not both")
         for name, table, users in (
-            ("[attention] or [mla]", self.attention or self.mla, ATTENTION + BOTH),
+            ("[attention] or [mla]", self.attention or self.mla, _FULL),
             ("[window]", self.window, WINDOW),
             ("[state]", self.state, STATE + BOTH),
         ):

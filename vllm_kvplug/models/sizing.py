@@ -12,7 +12,7 @@ from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, S
 DEFAULT_BLOCK_TOKENS = 16
 MLA_HYBRID_ALIGNMENT_TOKENS = 128
 GDN_CHECKPOINT_ALIGNMENT_TOKENS = 64
-"""vLLM 0.35's GPU kernels for GDN write checkpoints this often, and blocks follow."""
+"""vLLM 0.35's GPU kernels for GDN write checkpoints this often, so blocks align to it."""
 
 _KV_VALUE_BYTES = {
     **dict.fromkeys(("auto", "bfloat16", "float16"), 2),
@@ -40,14 +40,14 @@ class EngineFlags:
 
 
 @dataclass(frozen=True, slots=True)
-class Cache:
-    """All of a model's layers of one kind, deployed."""
+class SizedCache:
+    """The cache of all layers of one kind, sized for some `EngineFlags`."""
 
     group: Group
     layer_bytes: int
     """One layer's bytes on one rank, for one token or one state."""
     shards: int
-    """How many ranks of a pipeline stage hold bytes that differ."""
+    """The ranks per pipeline stage that hold distinct bytes, not replicas."""
     stage_layers: tuple[int, ...]
     first_layer: int
 
@@ -60,7 +60,7 @@ class Cache:
         return self._rows(tokens, self.group.dcp) * self.layer_bytes * self.stage_layers[stage]
 
     def stored_bytes(self, tokens: range) -> int:
-        """The bytes of `tokens` over all ranks, with what they replicate counted once."""
+        """The bytes of `tokens` over all ranks, counting replicas once."""
         return (
             self._rows(tokens, 1) * self.layer_bytes * self.layers * self.shards // self.group.dcp
         )
@@ -69,16 +69,16 @@ class Cache:
         return 1 if self.group.is_recurrent else math.ceil(len(tokens) / ranks)
 
 
-def size_caches(model: Model, deployment: EngineFlags) -> list[Cache]:
-    """The model's caches: full attention, windows and states, those that it has."""
+def size_caches(model: Model, flags: EngineFlags) -> list[SizedCache]:
+    """The model's caches: full attention, sliding window and recurrent state, where present."""
     if model.unknown:
         raise ConfigError(f"the geometry is unknown: {model.unknown}")
-    _check_parallelism(model, deployment)
-    stages = _stages(model.pattern, deployment.pp)
-    kinds = _unsized_kinds(model, deployment)
-    blocks = _block_tokens(model, deployment, {type(group): size for group, size, _ in kinds})
+    _check_parallelism(model, flags)
+    stages = _stages(model.pattern, flags.pp)
+    kinds = _unsized_kinds(model, flags)
+    blocks = _block_tokens(model, flags, {type(group): size for group, size, _ in kinds})
     return [
-        Cache(
+        SizedCache(
             replace(group, tokens_per_block=blocks[type(group)] * group.dcp),
             layer_bytes,
             shards,
@@ -89,19 +89,19 @@ def size_caches(model: Model, deployment: EngineFlags) -> list[Cache]:
     ]
 
 
-def state_block_sizes(model: Model, deployment: EngineFlags) -> list[int]:
-    """Each block size that vLLM may give a hybrid, by release and kernel; else empty."""
+def state_block_sizes(model: Model, flags: EngineFlags) -> list[int]:
+    """A hybrid's possible block sizes, which vary by vLLM release and kernel. Empty for others."""
     if not model.state:
         return []
-    deployments = [deployment]
+    variants = [flags]
     if model.state.family == "gdn":
-        alignment = deployment.block_size or model.block_size or DEFAULT_BLOCK_TOKENS
+        alignment = flags.block_size or model.block_size or DEFAULT_BLOCK_TOKENS
         aligned = math.lcm(alignment, GDN_CHECKPOINT_ALIGNMENT_TOKENS)
-        deployments.append(replace(deployment, block_size=aligned))
-    return sorted({size_caches(model, each)[-1].group.tokens_per_block for each in deployments})
+        variants.append(replace(flags, block_size=aligned))
+    return sorted({size_caches(model, each)[-1].group.tokens_per_block for each in variants})
 
 
-def split_into_groups(caches: Sequence[Cache]) -> list[tuple[Cache, int]]:
+def split_into_groups(caches: Sequence[SizedCache]) -> list[tuple[SizedCache, int]]:
     """The engine's groups in its order, with layer counts that vLLM makes as equal as it can."""
     counts = [cache.layers for cache in caches]
     size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
@@ -113,10 +113,10 @@ def split_into_groups(caches: Sequence[Cache]) -> list[tuple[Cache, int]]:
     ]
 
 
-def _unsized_kinds(model: Model, deployment: EngineFlags) -> list[tuple[Group, int, int]]:
+def _unsized_kinds(model: Model, flags: EngineFlags) -> list[tuple[Group, int, int]]:
     """For each kind of cache: its group with no block size yet, `layer_bytes` and `shards`."""
-    tp, dcp = deployment.tp, deployment.dcp
-    dtype = deployment.kv_cache_dtype
+    tp, dcp = flags.tp, flags.dcp
+    dtype = flags.kv_cache_dtype
     dtype = model.kv_cache_dtype if dtype == "auto" else dtype
     kinds: list[tuple[Group, int, int]] = []
     group: Group
@@ -137,7 +137,7 @@ def _unsized_kinds(model: Model, deployment: EngineFlags) -> list[tuple[Group, i
         group = SlidingWindow(0, window_tokens=max(window.window_tokens - 1, 1))
         kinds.append((group, _token_bytes(window, tp, dtype), min(tp, window.kv_heads)))
     if model.state:
-        kinds.append((RecurrentState(0), _state_bytes(model.state, deployment), tp))
+        kinds.append((RecurrentState(0), _state_bytes(model.state, flags), tp))
     return kinds
 
 
@@ -154,20 +154,20 @@ def _token_bytes(attention: Attention, tp: int, dtype: str) -> int:
     return 2 * max(attention.kv_heads // tp, 1) * attention.head_dim * _value_bytes(dtype)
 
 
-def _state_bytes(state: State, deployment: EngineFlags) -> int:
-    heads, groups = state.heads // deployment.tp, max(state.groups // deployment.tp, 1)
+def _state_bytes(state: State, flags: EngineFlags) -> int:
+    heads, groups = state.heads // flags.tp, max(state.groups // flags.tp, 1)
     conv_dim = heads * state.head_dim + 2 * groups * state.state_dim
-    conv_rows = state.conv_kernel - 1 + deployment.speculative_tokens
+    conv_rows = state.conv_kernel - 1 + flags.speculative_tokens
     value_bytes = 4 if state.dtype == "float32" else 2
     matrix_values = heads * state.head_dim * state.state_dim
     return conv_dim * conv_rows * _CONV_VALUE_BYTES + matrix_values * value_bytes
 
 
 def _block_tokens(
-    model: Model, deployment: EngineFlags, layer_bytes: dict[type[Group], int]
+    model: Model, flags: EngineFlags, layer_bytes: dict[type[Group], int]
 ) -> dict[type[Group], int]:
     """Each kind's block on one rank. vLLM wants pages of one size, so the smaller ones grow."""
-    block = deployment.block_size or model.block_size or DEFAULT_BLOCK_TOKENS
+    block = flags.block_size or model.block_size or DEFAULT_BLOCK_TOKENS
     token_bytes = {kind: size for kind, size in layer_bytes.items() if not kind.is_recurrent}
     widest = max(token_bytes.values(), default=0)
     if model.state and widest:
@@ -184,17 +184,17 @@ def _stages(pattern: str, pp: int) -> list[str]:
     return [pattern[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
-def _check_parallelism(model: Model, deployment: EngineFlags) -> None:
-    tp, dcp, pp = deployment.tp, deployment.dcp, deployment.pp
+def _check_parallelism(model: Model, flags: EngineFlags) -> None:
+    tp, dcp, pp = flags.tp, flags.dcp, flags.pp
     for name, value in (
         ("tp", tp),
         ("dcp", dcp),
         ("pp", pp),
-        ("block-size", deployment.block_size),
+        ("block-size", flags.block_size),
     ):
         if value is not None and not 1 <= value <= 1 << 24:
             raise GeometryError(f"{name} is {value}; it must be between 1 and {1 << 24:,}")
-    if not 0 <= deployment.speculative_tokens <= 1 << 10:
+    if not 0 <= flags.speculative_tokens <= 1 << 10:
         raise GeometryError(f"speculative tokens must be between 0 and {1 << 10:,}")
     if pp > len(model.pattern):
         raise GeometryError(f"PP {pp} is more than the model's {len(model.pattern)} layers")

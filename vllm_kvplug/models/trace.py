@@ -1,4 +1,4 @@
-"""Turns a trace, which has an id for each block of a prompt, into requests of stand-in tokens."""
+"""Turns a trace, which has one hash id per prompt block, into requests of placeholder tokens."""
 
 import itertools
 import logging
@@ -10,23 +10,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.models.trace_formats import MAX_TOKENS, Entry, TraceFile
+from vllm_kvplug.models.trace_formats import MAX_TOKENS, TraceEntry, TraceFile
 
 logger = logging.getLogger(__name__)
 
 MOONCAKE_BLOCK_TOKENS = 512
 MAX_BLOCKS = 1 << 24
-"""In a whole trace, which is kept in memory. Each request counts as one more."""
+"""The limit for a whole trace, which is kept in memory. Each request counts as one more block."""
 
-Run = tuple[int, int]
-"""A stand-in token, and how many times it is repeated."""
+TokenRun = tuple[int, int]
+"""A placeholder token, and how many times it is repeated."""
 
 
-class Request(NamedTuple):
-    prompt: Sequence[Run]
-    reply: Sequence[Run] = ()
-    blurred_tokens: int = 0
-    """How many of the prompt's last tokens a longer prompt may share without the trace showing."""
+class TraceRequest(NamedTuple):
+    prompt: Sequence[TokenRun]
+    reply: Sequence[TokenRun] = ()
+    partial_block_tokens: int = 0
+    """The tokens in the last, partial block. The trace cannot show which prompts share them."""
 
 
 class Turns(StrEnum):
@@ -46,29 +46,31 @@ def read_trace(
     replies: bool = False,
     turns: Turns = Turns.AUTO,
     warn: Callable[[str], object] = logger.warning,
-) -> list[Request]:
-    """The requests, in the file's order. Only its own session's later turns share a reply."""
+) -> list[TraceRequest]:
+    """The requests, in the file's order. A reply is shared only with its session's later turns."""
     if not 1 <= block_tokens <= MAX_TOKENS:
         raise ConfigError(f"a trace's block is between 1 and {MAX_TOKENS:,} tokens")
-    file, text = TraceFile(path, block_tokens), _Text()
-    sessions, requests, blocks = _Sessions(turns), list[Request](), 0
+    file, source = TraceFile(path, block_tokens), _TokenSource()
+    sessions, requests, blocks = _SessionHistories(turns), list[TraceRequest](), 0
     tokens_per_block = max(block_tokens, MOONCAKE_BLOCK_TOKENS)
     for entry in file.entries():
         blocks += 1 + max(len(entry.hash_ids), entry.input_tokens // tokens_per_block)
-        request = text.request(entry, replies)
+        request = source.request(entry, replies)
         sessions.add(len(requests), entry, request)
         requests.append(request)
         if blocks + (sessions.history_blocks if sessions.accumulate else 0) > MAX_BLOCKS:
-            raise file.refusal(
+            raise file.error_at_entry(
                 f"the limit is {MAX_BLOCKS:,} requests and blocks in all, with each turn's history"
             )
         if sessions.accumulate and sessions.longest_prompt_tokens > MAX_TOKENS:
-            raise file.refusal(f"with its history, a prompt's limit is {MAX_TOKENS:,} tokens")
+            raise file.error_at_entry(
+                f"with its history, a prompt's limit is {MAX_TOKENS:,} tokens"
+            )
     if not any(request.prompt for request in requests):
         raise ConfigError(f"{str(path)!r} has no request with a prompt")
 
     if sessions.accumulate:
-        sessions.prepend_histories(requests, text)
+        sessions.prepend_histories(requests, source)
     elif turns is Turns.AUTO:
         warn(
             "most turns of a session start as the turn before does, so each line is read as a "
@@ -82,8 +84,8 @@ def read_trace(
     return requests
 
 
-class _Text:
-    """Hands out stand-in tokens: one per hash id, and a new one for text that has no id."""
+class _TokenSource:
+    """Hands out placeholder tokens: one per hash id, and a new one for text that has no id."""
 
     def __init__(self) -> None:
         self._new_token = itertools.count().__next__
@@ -91,10 +93,10 @@ class _Text:
             lambda: defaultdict(self._new_token)
         )
 
-    def unique(self, length: int) -> list[Run]:
+    def unique(self, length: int) -> list[TokenRun]:
         return [(self._new_token(), length)] if length else []
 
-    def request(self, entry: Entry, with_reply: bool) -> Request:
+    def request(self, entry: TraceEntry, with_reply: bool) -> TraceRequest:
         token_of, size = self._scopes[entry.scope], entry.block_tokens
         tokens = [token_of[each] for each in entry.hash_ids]
         whole_blocks = min(entry.input_tokens // size, len(tokens))
@@ -104,39 +106,43 @@ class _Text:
             prompt.append((tokens[whole_blocks], rest_tokens))
         else:
             prompt += self.unique(rest_tokens)
-        return Request(prompt, self.unique(entry.output_tokens if with_reply else 0), rest_tokens)
+        return TraceRequest(
+            prompt, self.unique(entry.output_tokens if with_reply else 0), rest_tokens
+        )
 
 
 @dataclass(slots=True)
-class _Session:
+class _SessionHistory:
     turns: list[tuple[int, int]] = field(default_factory=list)
-    """Each one's index among the requests, and the tokens of its reply."""
+    """Per turn: its index among the requests, and the length of its reply."""
     first_id: str | None = None
-    """Of the latest turn."""
+    """The first hash id of the latest turn."""
     runs: int = 0
     tokens: int = 0
 
 
-class _Sessions:
-    """Measures histories while a trace is read, as their total grows with the square of the turns.
+class _SessionHistories:
+    """Prepends each session's earlier turns to its later ones.
 
-    They are built only at the end, once they are known to be wanted and to fit.
+    The histories' total size is quadratic in the turns. So they are only measured while the trace
+    is read, and are built at the end if they are needed and within the limit.
+
     """
 
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
-        self._sessions: dict[str, _Session] = defaultdict(_Session)
+        self._sessions: dict[str, _SessionHistory] = defaultdict(_SessionHistory)
         self._later_turns = self._repeating_turns = 0
         self.history_blocks = self.longest_prompt_tokens = 0
 
     @property
     def accumulate(self) -> bool:
-        """Whether lines list only new tokens, as far as those so far show."""
+        """Whether lines list only new tokens, judging by the lines read so far."""
         if self._turns is Turns.AUTO:
             return 2 * self._repeating_turns <= self._later_turns
         return self._turns is Turns.NEW_TOKENS
 
-    def add(self, index: int, entry: Entry, request: Request) -> None:
+    def add(self, index: int, entry: TraceEntry, request: TraceRequest) -> None:
         if entry.session is None:
             return
         session, first_id = self._sessions[entry.session], next(iter(entry.hash_ids), None)
@@ -151,12 +157,12 @@ class _Sessions:
         session.runs += len(request.prompt) + bool(entry.output_tokens)
         session.tokens = prompt_tokens + entry.output_tokens
 
-    def prepend_histories(self, requests: list[Request], text: _Text) -> None:
+    def prepend_histories(self, requests: list[TraceRequest], source: _TokenSource) -> None:
         for session in self._sessions.values():
             for (index, reply_tokens), (later, _) in itertools.pairwise(session.turns):
                 turn, next_turn = requests[index], requests[later]
-                reply = turn.reply or text.unique(reply_tokens)
-                requests[index] = turn._replace(blurred_tokens=0)
+                reply = turn.reply or source.unique(reply_tokens)
+                requests[index] = turn._replace(partial_block_tokens=0)
                 requests[later] = next_turn._replace(
                     prompt=[*turn.prompt, *reply, *next_turn.prompt]
                 )

@@ -1,6 +1,5 @@
 """Reads trace files: Mooncake's lines, with AIPerf's sessions, and kv-cache-tester's objects."""
 
-import codecs
 import gzip
 import io
 import itertools
@@ -24,7 +23,7 @@ _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 _HashIds = list[int | float | str]
 
 
-class _Line(msgspec.Struct):
+class _MooncakeLine(msgspec.Struct):
     input_length: _Tokens
     hash_ids: _HashIds
     output_length: _Tokens | None = None
@@ -41,19 +40,19 @@ class _Subagent(msgspec.Struct):
     requests: list[dict[str, Any]]
 
 
-class _Call(msgspec.Struct, rename={"input_length": "in", "output_length": "out"}):
+class _ModelCall(msgspec.Struct, rename={"input_length": "in", "output_length": "out"}):
     input_length: _Tokens
     hash_ids: _HashIds = []
     output_length: _Tokens | None = None
 
 
-_Record = TypeVar("_Record", _Line, _Conversation, _Subagent, _Call)
+_Record = TypeVar("_Record", _MooncakeLine, _Conversation, _Subagent, _ModelCall)
 _KNOWN_FIELDS = {
     record: {*record.__struct_encode_fields__, *harmless.split()}
     for record, harmless in [
-        (_Line, "timestamp delay type id request_id"),
+        (_MooncakeLine, "timestamp delay type id request_id"),
         (_Conversation, "id models tool_tokens system_tokens totals"),
-        (_Call, "t type model input_types output_types stop api_time think_time ttft"),
+        (_ModelCall, "t type model input_types output_types stop api_time think_time ttft"),
         (
             _Subagent,
             "t type agent_id subagent_type status models duration_ms total_tokens tool_use_count "
@@ -61,10 +60,10 @@ _KNOWN_FIELDS = {
         ),
     ]
 }
-"""Those that are read, and those that say nothing about which tokens are equal."""
+"""The fields that are read, and those that do not affect which tokens are equal."""
 
 
-class Entry(NamedTuple):
+class TraceEntry(NamedTuple):
     """A request, as its file lists it."""
 
     input_tokens: int
@@ -78,7 +77,7 @@ class Entry(NamedTuple):
 
 class TraceFile:
     def __init__(self, path: Path, block_tokens: int) -> None:
-        """`block_tokens` is for a format that does not state it."""
+        """`block_tokens` applies to a format that does not state its block size."""
         self._path = path
         self._block_tokens = block_tokens
         self._line = 0
@@ -86,9 +85,9 @@ class TraceFile:
         self._new_scope = itertools.count().__next__
         self._conversations = 0
         self.unknown_fields: list[str] = []
-        """The first few that `entries` met and ignored."""
+        """The first few fields that `entries` ignored."""
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[TraceEntry]:
         for text in self._texts():
             try:
                 record = self._parse(text)
@@ -97,22 +96,24 @@ class TraceFile:
                 else:
                     yield self._read_line(record)
             except (ValueError, RecursionError, msgspec.ValidationError) as error:
-                raise self.refusal(str(error).replace("`$.", "`")) from None
+                raise self.error_at_entry(str(error).replace("`$.", "`")) from None
 
-    def refusal(self, cause: str) -> ConfigError:
-        """An error that names the place of the latest entry."""
+    def error_at_entry(self, cause: str) -> ConfigError:
+        """An error that names the file and line of the latest entry."""
         within = ".".join(f"requests[{index}]" for index in self._within[:4])
         place = filter(None, (repr(str(self._path)), f"line {self._line}", within))
         return ConfigError(f"{', '.join(place)}: {cause}")
 
-    def _read_line(self, record: dict[str, Any]) -> Entry:
+    def _read_line(self, record: dict[str, Any]) -> TraceEntry:
         session = _session(record.get("session_id"))
-        line = self._convert(record if session is None else {"hash_ids": []} | record, _Line)
+        line = self._convert(
+            record if session is None else {"hash_ids": []} | record, _MooncakeLine
+        )
         if line.hash_ids or session is None:
             _check_block_count(line, self._block_tokens)
         return _entry(line, self._block_tokens)._replace(session=session)
 
-    def _read_conversation(self, record: dict[str, Any]) -> Iterator[Entry]:
+    def _read_conversation(self, record: dict[str, Any]) -> Iterator[TraceEntry]:
         conversation = self._convert(record, _Conversation)
         self._conversations += 1
         subagents_share_ids = conversation.hash_id_scope in ("local", "global")
@@ -122,14 +123,14 @@ class TraceFile:
         ):
             self._note_unknown("hash_id_scope")
 
-        def read(requests: list[dict[str, Any]], scope: int) -> Iterator[Entry]:
+        def read(requests: list[dict[str, Any]], scope: int) -> Iterator[TraceEntry]:
             for index, request in enumerate(requests):
                 self._within.append(index)
                 if "requests" in request or request.get("type") == "subagent":
                     inner = self._convert({"requests": []} | request, _Subagent).requests
                     yield from read(inner, scope if subagents_share_ids else self._new_scope())
                 else:
-                    call = self._convert(request, _Call)
+                    call = self._convert(request, _ModelCall)
                     yield _entry(call, conversation.block_size)._replace(scope=scope)
                 self._within.pop()
 
@@ -147,7 +148,7 @@ class TraceFile:
     def _parse(self, text: str) -> dict[str, Any]:
         if not text.startswith("{"):
             raise ValueError(
-                f"a trace has one JSON object a line, but this starts with {text[:20]!r}"
+                f"a trace has one JSON object per line, but this starts with {text[:20]!r}"
             )
         try:
             # Not msgspec: Python writes a missing timestamp as `NaN`.
@@ -162,14 +163,15 @@ class TraceFile:
         try:
             with self._path.open("rb") as raw:
                 file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
-                utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-                text = io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8-sig", errors="replace")
+                text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace")
                 while line := text.readline(MAX_LINE_CHARACTERS):
                     self._line += 1
                     if line.strip() == "{":
                         line += text.read(MAX_LINE_CHARACTERS - len(line))
                     if len(line) == MAX_LINE_CHARACTERS:
-                        raise self.refusal(f"the limit is {MAX_LINE_CHARACTERS:,} characters")
+                        raise self.error_at_entry(
+                            f"the limit is {MAX_LINE_CHARACTERS:,} characters"
+                        )
                     if line := line.strip().removeprefix("\ufeff"):
                         yield line
         except (OSError, EOFError, zlib.error) as error:
@@ -177,13 +179,13 @@ class TraceFile:
             raise ConfigError(f"cannot read {str(self._path)!r}: {cause}") from None
 
 
-def _entry(record: _Line | _Call, block_tokens: int) -> Entry:
+def _entry(record: _MooncakeLine | _ModelCall, block_tokens: int) -> TraceEntry:
     hash_ids = [_name(each) for each in record.hash_ids]
-    return Entry(record.input_length, record.output_length or 0, hash_ids, block_tokens)
+    return TraceEntry(record.input_length, record.output_length or 0, hash_ids, block_tokens)
 
 
 def _name(identifier: object) -> str:
-    """One for 7, 7.0 and "7", as tools that rewrite a trace mix them."""
+    """The same name for 7, 7.0 and "7", since tools that rewrite a trace mix them."""
     return str(identifier).removesuffix(".0")
 
 
@@ -194,7 +196,7 @@ def _session(session_id: object) -> str | None:
     return session_id if isinstance(session_id, str) else _name(session_id)
 
 
-def _check_block_count(line: _Line, block_tokens: int) -> None:
+def _check_block_count(line: _MooncakeLine, block_tokens: int) -> None:
     """The last, partial block may have an id or not."""
     ids, blocks = len(line.hash_ids), line.input_length / block_tokens
     if not math.floor(blocks) <= ids <= math.ceil(blocks):

@@ -1,7 +1,8 @@
 """Where a chat's messages begin, learned by rendering a few probe chats with the model's template.
 
-A scheduler sees only token ids. A mark only suggests a position, and keys cover the tokens, so a
-wrong mark costs a miss and nothing else.
+A scheduler sees only token ids, so it finds a message by its *mark*: the tokens that the template
+puts before it. A mark only suggests a position for a resume point. Keys are hashes of the tokens,
+so a wrong mark can cause a miss but never a wrong hit.
 """
 
 import logging
@@ -30,7 +31,7 @@ class Mark(NamedTuple):
     """The opening of one role's messages."""
 
     tokens: tuple[int, ...]
-    """The shortest start of the opening that tells it from the rest of the template."""
+    """The shortest prefix of the opening that is unique in the template."""
     stable_tokens: int
     """The opening's whole length: the tokens that later prompts repeat."""
 
@@ -65,7 +66,7 @@ class ChatMarks:
 
     @classmethod
     def learn(cls, render: Render) -> Self | None:
-        """None if the model has no template, or one whose next turn repeats no opening token."""
+        """None if the model has no template, or if a reply's opening changes on the next turn."""
         reply = _probe(_reply_mark, render)
         if reply is None:
             return None
@@ -96,7 +97,7 @@ class ChatMarks:
 
 
 def _before(start: int | None, mark: Mark, lookahead_tokens: int) -> int | None:
-    """A key covers a drafter's lookahead too, so that must end inside the opening."""
+    """`start`, lowered until the drafter's lookahead, which a key hashes, ends in the opening."""
     return None if start is None else start - max(lookahead_tokens - mark.stable_tokens, 0)
 
 
@@ -119,7 +120,7 @@ def _reply_mark(render: Render) -> Mark | None:
 
 
 def _user_mark(render: Render) -> Mark | None:
-    """What precedes a user's text alike after a system message, after a reply, and at the start."""
+    """The tokens that open a user message after a system message, after a reply, and first."""
     leads = []
     for history in ([_SYSTEM], [_QUESTION, _ANSWER], []):
         one, other = (render([*history, last], True) for last in (_QUESTION, _OTHER_QUESTION))
@@ -131,7 +132,7 @@ def _user_mark(render: Render) -> Mark | None:
 
 
 def _reminder_mark(reply: Mark, render: Render) -> Mark | None:
-    """Up to the first token that tells a system message from one of another role."""
+    """A system message's opening, up to the first token that differs from other roles'."""
     prompt, system = render([_QUESTION], True), render([_QUESTION, _SYSTEM], True)
     start = reply.last(prompt, 0, len(prompt))
     if start is None or not reply.begins_at(system, start):
@@ -142,7 +143,7 @@ def _reminder_mark(reply: Mark, render: Render) -> Mark | None:
 
 
 def _marks(opening: Sequence[int]) -> list[Mark]:
-    """One for each start of `opening`, the shortest first."""
+    """One mark per prefix of `opening`, the shortest first."""
     return [Mark(tuple(opening[: size + 1]), len(opening)) for size in range(len(opening))]
 
 

@@ -1,7 +1,7 @@
 """Chooses the positions that get a resume point, for vLLM, SGLang and `kvplug replay` alike.
 
 A recurrent state is many times the size of a chunk, and leaving one inside a prompt costs a
-prefill step. So points go only where a later prompt is likely to leave this one.
+prefill step. So points go only where a later prompt is likely to diverge from this one.
 """
 
 import math
@@ -21,9 +21,9 @@ DEFAULT_MIN_RESUME_TOKENS = 128
 class Prompt:
     tokens: Sequence[int]
     length: int
-    """`tokens` may go on into the reply."""
+    """The prompt's length. `tokens` may also hold the reply."""
     requested: Sequence[int] = ()
-    """The positions that the client named."""
+    """The positions that the client requested."""
     media: Sequence[range] = ()
     """The tokens of each image, video or sound, in order. A prefill step must not split one."""
 
@@ -33,7 +33,7 @@ class EngineLimits:
     step_tokens: int = 1
     """The engine can leave a point at the multiples of this."""
     checkpoint_tokens: int | None = None
-    """The grid of the engine's own last checkpoint in a prompt, which costs no further step."""
+    """The engine keeps a state at a prompt's last multiple of this, with no extra prefill step."""
     lookahead_tokens: int = 0
     """How many tokens past its position a key covers."""
     capacity_tokens: int = sys.maxsize
@@ -62,7 +62,7 @@ class Planner:
         return dict(sorted(points.items()))
 
     def allows(self, position: int, kind: PointKind) -> bool:
-        """Whether a point there is worth its bytes. Engines ask this of the end of a reply."""
+        """Whether a point at `position` is worth storing. Engines also ask it for a reply's end."""
         return (
             kind in self.kinds
             and self.geometry.has_point_at(position)
@@ -71,13 +71,13 @@ class Planner:
 
     @property
     def first_position(self) -> int:
-        """A point of attention rows alone is small, so only states and windows have a minimum."""
+        """The lowest position for a point. Only states and windows are large enough to limit."""
         return self.min_resume_tokens if self.geometry.needs_point else 1
 
     def _candidates(
         self, prompt: Prompt, hit: Hit, local_tokens: int
     ) -> Iterator[tuple[int, PointKind]]:
-        """Where two kinds fall on one position, the earlier names it."""
+        """If two candidates fall on one position, the point gets the kind of the first."""
         limit = min(self._deepest_hit(prompt), self.limits.capacity_tokens)
         for position in prompt.requested:
             yield position, PointKind.REQUESTED
@@ -91,8 +91,8 @@ class Planner:
             yield self._boundary(limit), PointKind.BOUNDARY
 
         gain_tokens = hit.matched_tokens - max(hit.position, local_tokens)
-        leaves_a_chain = gain_tokens >= self.min_resume_tokens and hit.matched_tokens <= limit
-        if self.geometry.needs_point and leaves_a_chain:
+        diverges = gain_tokens >= self.min_resume_tokens and hit.matched_tokens <= limit
+        if self.geometry.needs_point and diverges:
             yield hit.matched_tokens, PointKind.BRANCH
 
     def _messages(self, prompt: Prompt) -> tuple[int | None, int | None]:
@@ -105,7 +105,7 @@ class Planner:
         return reply_start, self.marks.system_end(*search)
 
     def _boundary(self, limit: int) -> int:
-        """On a grid, so that a state also serves the prompts that differ in their last tokens."""
+        """`limit`, rounded down so that a state also serves prompts whose last tokens differ."""
         if not self.geometry.needs_point:
             return limit
         grids = [math.lcm(self.geometry.chunk_tokens, self._step_tokens)]
@@ -118,7 +118,7 @@ class Planner:
     def _place(self, prompt: Prompt, position: int) -> int:
         """The nearest position at which the engine can leave a point; 0 if there is none."""
         for item in prompt.media:
-            # A prompt that shares part of an item shares all of it, so its end serves as many.
+            # A prompt that shares part of an item shares all of it, so prefer its end.
             if item.start < position < item.stop:
                 position = item.stop if item.stop <= self._deepest_hit(prompt) else item.start
         position -= position % self._step_tokens

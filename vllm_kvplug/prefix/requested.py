@@ -1,4 +1,4 @@
-"""The positions that a client names: `"kv_transfer_params": {"kvplug": {"checkpoints": [N]}}`."""
+"""A client's own resume points: `"kv_transfer_params": {"kvplug": {"checkpoints": [N]}}`."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

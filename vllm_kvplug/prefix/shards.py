@@ -26,7 +26,7 @@ class Shard:
 
 @dataclass(frozen=True, slots=True)
 class Schema:
-    """A geometry and every shard of it. A shard's index is its part's index in a `Scope`."""
+    """A geometry and all its shards. Shard `i` is part `i` of the `Scope` that the pool sees."""
 
     geometry: Geometry
     shards: tuple[Shard, ...]
@@ -43,7 +43,7 @@ class Schema:
 
     @classmethod
     def of(cls, geometry: Geometry, shards: Iterable[Shard]) -> "Schema":
-        """From every rank's shards, in any order: replicas become one."""
+        """From every rank's shards, in any order: replicas are merged."""
         return cls(geometry, tuple(sorted(set(shards), key=lambda s: (s.group_index, s.label))))
 
     def scope(self, model: str, local: Collection[Shard] | None = None) -> Scope:

@@ -29,7 +29,7 @@ class Geometry:
         chunk_tokens: int | None = None,
         preferred_chunk_tokens: int = DEFAULT_CHUNK_TOKENS,
     ) -> "Geometry":
-        """`chunk_tokens` is taken or refused; the preferred size is rounded up until it fits."""
+        """An explicit `chunk_tokens` must fit the groups. The preferred size is rounded to fit."""
         groups = tuple(groups)
         if chunk_tokens is None:
             _check_groups(groups)
@@ -38,13 +38,8 @@ class Geometry:
 
     @property
     def needs_point(self) -> bool:
-        """Whether chunks alone cannot continue a request."""
+        """Whether resuming a request needs a resume point (a state or window) as well as chunks."""
         return not all(group.in_chunks for group in self.groups)
-
-    @property
-    def state_groups(self) -> dict[int, Group]:
-        """The recurrent groups, by index."""
-        return {index: group for index, group in enumerate(self.groups) if group.is_recurrent}
 
     @property
     def position_step_tokens(self) -> int:

@@ -1,7 +1,7 @@
 """Where the rows of a page lie in memory.
 
-Every layout we split is a set of *lanes*, in each of which a page's rows are adjacent: one
-lane for token-major KV, one a head for head-major KV, one a channel for transposed keys.
+A *lane* is a contiguous run of bytes with one piece of each row of a page. Token-major KV has one
+lane, head-major KV has one per head, and transposed keys have one per channel.
 A slot holds the same lanes in the same order, back to back, whatever the block size.
 """
 
@@ -30,7 +30,7 @@ class PageLayout:
     """One group's layers on one rank. A page is a block, or one kernel block of it."""
 
     name: str
-    """Names the order of bytes in a slot. Layouts that store different bytes differ in it."""
+    """Names the order of bytes in a slot. Layouts whose slots differ have different names."""
     planes: tuple[Plane, ...]
     rows_per_page: int
     pages: int

@@ -64,7 +64,7 @@ class Projector:
                 )
 
     def project(self, table: Sequence[int], stored: range, only: range | None = None) -> Region:
-        """Place a slot that holds the tokens `stored`, or just those of them in `only`."""
+        """Map a slot that holds the tokens `stored` onto pages. `only` selects some of them."""
         tokens = stored
         if only is not None:
             self._check_range(stored)

@@ -10,7 +10,7 @@ from tests.support.sglang_chat import message, rendered, reusable_tokens, script
 from tests.support.sglang_rig import Rank
 from tests.support.vllm_server import tokens
 from vllm_kvplug.engines.sglang import compat
-from vllm_kvplug.prefix.sampling import PATIENCE, SAMPLE_EVERY
+from vllm_kvplug.prefix.sampling import GIVE_UP_AFTER, SAMPLE_EVERY
 
 pytestmark = pytest.mark.sglang
 
@@ -112,7 +112,7 @@ def test_a_short_request_stores_no_point(pool, family, settings, entries):
 def test_ends_that_never_hit_are_only_sampled_until_one_does(pool, family):
     reply = tokens(128, seed=0)
     with chat_rank(pool, family, settings={"chunk_tokens": 1024}) as rank:
-        for seed in range(PATIENCE["end"] + 1):
+        for seed in range(GIVE_UP_AFTER["end"] + 1):
             prompt = question(140, seed)
             rank.serve(prompt, reply)
             assert serve_from_the_pool(rank, next_turn(prompt, seed), reply) == 128

@@ -1,4 +1,4 @@
-"""The ways of caching that a replay can compare."""
+"""The caching policies that `kvplug replay` can compare."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -10,14 +10,14 @@ class Eviction(StrEnum):
 
 
 class States(StrEnum):
-    """Where recurrent states and windows are stored. The last two are other caches' ways."""
+    """Where recurrent states and windows are stored. The last two model other caches."""
 
     RESUME_POINTS = "resume-points"
     EVERY_CHUNK = "every-chunk"
     WHOLE_BLOCKS = "whole-blocks"
 
 
-class Contender(NamedTuple):
+class CachePolicy(NamedTuple):
     eviction: Eviction = Eviction.DEFAULT
     states: States = States.RESUME_POINTS
 
@@ -25,13 +25,13 @@ class Contender(NamedTuple):
     def label(self) -> str:
         name = {
             States.RESUME_POINTS: "kvplug",
-            States.EVERY_CHUNK: "a state in every chunk",
-            States.WHOLE_BLOCKS: "whole blocks, a state in each",
+            States.EVERY_CHUNK: "one state per chunk",
+            States.WHOLE_BLOCKS: "whole blocks, one state per block",
         }[self.states]
         return f"{name} (LRU)" if self.eviction is Eviction.LRU else name
 
 
-def rivals(has_state: bool) -> list[Contender]:
-    """What to draw the pool beside. Only a recurrent state makes blocks large."""
+def baselines(has_state: bool) -> list[CachePolicy]:
+    """The policies to plot kvplug against. Their placement of states matters only to a hybrid."""
     others = (States.WHOLE_BLOCKS, States.EVERY_CHUNK) if has_state else ()
-    return [Contender(Eviction.LRU, states) for states in (States.RESUME_POINTS, *others)]
+    return [CachePolicy(Eviction.LRU, states) for states in (States.RESUME_POINTS, *others)]
