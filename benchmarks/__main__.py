@@ -18,8 +18,8 @@ TITLES = {
     "no_hits": "Throughput with no hits",
     "serving": "TTFT of a repeated prompt",
     "hit_rate": "Hit rate",
-    "copy_vs_memcpy": "Copies beside memcpy",
-    "copy_vs_lmcache": "Copies beside LMCache's",
+    "copy_vs_memcpy": "Copy speed relative to memcpy",
+    "copy_vs_lmcache": "Copy speed relative to LMCache",
     "scheduler": "Time in vLLM's scheduler",
     "pool": "The pool's index and memory",
     "disk_tier": "The disk tier",
@@ -29,9 +29,10 @@ TITLES = {
 INTRODUCTION = """\
 # Performance
 
-`make bench` measures all of this and writes this page; `make bench ONLY="chat pool"` renews
-some sections. Contenders take turns within one run. Unless its section says otherwise, a figure
-is the median, then the lowest and highest round. Nothing here ran on a GPU or a real NIC.
+`make bench` measures all of this and writes this page; `make bench ONLY="chat pool"` updates
+some sections. The systems being compared alternate within one run. Unless its section says
+otherwise, a figure is the median over rounds, with the lowest and highest in parentheses. Nothing
+here ran on a GPU or a real NIC.
 """
 
 

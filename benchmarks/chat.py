@@ -19,11 +19,11 @@ CONVERSATIONS, TURNS, IN_FLIGHT = 6, 6, 2
 SYSTEM_TOKENS, QUESTION_TOKENS, REPLY_TOKENS = 1000, (20, 60), (60, 120)
 ENGINE_BLOCKS, CONTROL_BLOCKS = 32, 512
 MATCH_UNITS = (16, 128)
-CONTROL = "control: vLLM's own cache, with room for all"
+CONTROL = "control: vLLM's own cache, large enough to evict nothing"
 HEADINGS = (
     "cache",
     "mean TTFT, ms",
-    "kvplug's TTFT relative to this",
+    "kvplug's TTFT / this TTFT",
     "prompt tokens computed per turn",
     "turns that reused more than the system prompt",
     "prompt tokens found in the engine's own cache",
@@ -93,6 +93,7 @@ def measure(chats, match_units):
             return runs, block_tokens
 
 
+# Target: on later turns, at most 0.5 of the fastest baseline's mean TTFT.
 def report(conversations=CONVERSATIONS, turns=TURNS, match_units=MATCH_UNITS):
     runs, block_tokens = measure(workload(conversations, turns), match_units)
     table = markdown_table(HEADINGS, [_row(name, runs) for name in runs])
@@ -122,8 +123,8 @@ def _verdict(runs):
 
     return (
         f"On later turns, kvplug's mean TTFT is **{relative_to_best_rival('ttft_ms'):.2f}** of the "
-        "fastest rival's (target: at most 0.5). It computes "
-        f"**{relative_to_best_rival('computed_tokens'):.2f}** of the prompt tokens of the rival "
+        "fastest baseline's. It computes "
+        f"**{relative_to_best_rival('computed_tokens'):.2f}** of the prompt tokens of the baseline "
         "that computes fewest; that ratio does not depend on the machine's speed."
     )
 
@@ -131,19 +132,20 @@ def _verdict(runs):
 def _method(conversations, turns, block_tokens):
     return f"""\
 NVIDIA's AIPerf sends {conversations} seeded conversations of {turns} turns to
-`/v1/chat/completions`, streaming, with the server's own replies in the history. They share a system
-prompt of {SYSTEM_TOKENS:,} tokens; questions have {QUESTION_TOKENS[0]} to {QUESTION_TOKENS[1]}
-tokens, and replies {REPLY_TOKENS[0]} to {REPLY_TOKENS[1]}. The conversations take turns, with
-{IN_FLIGHT} requests in flight, and TTFT counts from when a request is sent. The model is the tiny
-GDN hybrid. Its template drops reasoning from the history, as Qwen's and Kimi's do, so every cache
-must prefill the last reply again. Token counts are the server's. The last two columns cover all
-turns, and the others turns 2 to {turns}. The servers run the workload once each, one after another.
+`/v1/chat/completions`, streaming, with the server's own replies in the history. They share a
+system prompt of {SYSTEM_TOKENS:,} tokens; questions have {QUESTION_TOKENS[0]} to
+{QUESTION_TOKENS[1]} tokens, and replies {REPLY_TOKENS[0]} to {REPLY_TOKENS[1]}. The
+conversations run round-robin, with {IN_FLIGHT} requests in flight, and TTFT counts from when a
+request is sent. The model is the tiny GDN hybrid. Its template drops reasoning from the history,
+as Qwen's and Kimi's do, so every cache must prefill the last reply again. Token counts are the
+server's. The last two columns cover all turns, and the others turns 2 to {turns}. The servers
+run the workload once each, one after another.
 
 Each engine's own cache has {ENGINE_BLOCKS} blocks, each of them one layer's state or
 {block_tokens} tokens of one layer's KV, and is never reset during the run. The control has
-{CONTROL_BLOCKS} blocks and the finest match unit above, and is not a rival: what it reuses and the
-same cache with {ENGINE_BLOCKS} blocks does not, was evicted. Taking turns is the worst order for an
-LRU cache. kvplug gets no vLLM flag but the connector. {ENGINES_METHOD} {LMCACHE_METHOD}"""
+{CONTROL_BLOCKS} blocks and the finest match unit above, and is not a baseline. It shows what
+eviction costs the same cache with {ENGINE_BLOCKS} blocks. Round-robin order is the worst case
+for an LRU cache. kvplug gets no vLLM flag but the connector. {ENGINES_METHOD} {LMCACHE_METHOD}"""
 
 
 if __name__ == "__main__":

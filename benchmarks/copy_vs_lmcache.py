@@ -1,4 +1,4 @@
-"""Our store and load beside LMCache's: `python -m benchmarks.copy_vs_lmcache`."""
+"""Our store and load compared with LMCache's: `python -m benchmarks.copy_vs_lmcache`."""
 
 import os
 import statistics
@@ -109,21 +109,22 @@ def _lmcache_copies(case: Case, workload: Workload):
     return gather, scatter
 
 
+# Targets: a geometric mean of 3x, and slower in no case.
 def report() -> str:
     figures = measure()
-    lines = ["| case | | kvplug, GB/s | LMCache, GB/s | speed-up |", "|---|---|---|---|---|"]
+    lines = ["| case | copy | kvplug, GB/s | LMCache, GB/s | speed-up |", "|---|---|---|---|---|"]
     lines += ["| {} | {} | {:.1f} | {:.1f} | {:.1f} |".format(*row) for row in figures.rows]
     summary = (
-        f"The geometric mean is {figures.geometric_mean_speedup:.1f}x (target: 3x), and the least "
-        f"is {figures.least_speedup:.1f}x (target: slower on none)."
+        f"The speed-up has a geometric mean of {figures.geometric_mean_speedup:.1f}x, "
+        f"and the lowest is {figures.least_speedup:.1f}x."
     )
     return "\n".join([*lines, "", summary, "", METHOD])
 
 
 METHOD = """\
-Both sides copy the same tensors on one thread, into a memfd that is faulted in. LMCache's CPU
-gather and scatter are its fallback, so this says nothing about its CUDA kernels. Our times include
-projecting the block table. LMCache cannot split a block, so it copies K3's whole."""
+Both sides copy the same tensors on one thread, into a pre-faulted memfd. LMCache's CPU gather
+and scatter are its fallback, so this says nothing about its CUDA kernels. kvplug's times include
+projecting the block table. LMCache cannot split a block, so it copies whole K3 blocks."""
 
 if __name__ == "__main__":
     print(report())

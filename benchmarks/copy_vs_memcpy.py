@@ -14,8 +14,12 @@ def measure():
     return [json.loads(subprocess.check_output(command)) for _ in range(RUNS)]
 
 
+# Targets, relative to memcpy: 0.8; 0.4 for the CPU backend's layout; 0.9 on a GPU.
 def report():
-    lines = ["| case | store, GB/s | store over memcpy | load over memcpy |", "|---|---|---|---|"]
+    lines = [
+        "| case | store, GB/s | store speed / memcpy | load speed / memcpy |",
+        "|---|---|---|---|",
+    ]
     for runs in zip(*measure(), strict=True):
         rate, store, load = (
             Spread.of(run[name] for run in runs)
@@ -26,10 +30,9 @@ def report():
 
 
 METHOD = f"""\
-Targets: 0.8, and 0.4 for the CPU backend's layout. These are {RUNS} runs of `kvplug bench copy`,
-which moves at least 256 MiB a case on one thread and checks the bytes. The memcpy is one call
-between page-aligned buffers. `--device cuda` does the same beside one pinned copy, with a target
-of 0.9; it has never run on a GPU."""
+The figures are from {RUNS} runs of `kvplug bench copy`, which moves at least 256 MiB per case on
+one thread and checks the bytes. The memcpy is one call between page-aligned buffers.
+`--device cuda` compares with one copy to or from pinned memory; it has never run on a GPU."""
 
 if __name__ == "__main__":
     print(report())

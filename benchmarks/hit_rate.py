@@ -1,4 +1,4 @@
-"""Token hit rate beside plain LRU: `TRACE=FILE python -m benchmarks.hit_rate`.
+"""Token hit rate compared with plain LRU: `TRACE=FILE python -m benchmarks.hit_rate`.
 
 FILE is Mooncake's conversation trace; docs/models.md says where to get it. Without it, only the
 synthetic workloads run, and docs/hit-rate.png stays as it is.
@@ -26,8 +26,7 @@ PLANS = {
     "Kimi-K3": DeploymentPlan.of("kimi-k3", EngineFlags(tp=8, dcp=8, kv_cache_dtype="fp8")),
     "Llama-3.1-8B": DeploymentPlan.of("llama-3.1-8b", EngineFlags(), chunk_tokens=1024),
 }
-TARGETS = {128: 13, 256: 20, 512: 26, 1024: 30}
-"""In percent, by the pool's size in GiB."""
+TRACE_POOLS_GIB = (128, 256, 512, 1024)
 WORKLOADS = {
     "system prompts": Workloads.system_prompts,
     "documents": Workloads.documents,
@@ -46,7 +45,7 @@ def on_trace(trace, policy, replies):
     """The outcome at each size, and the CPU time that one takes."""
     requests = read_trace(trace, replies=replies)
     outcomes, seconds = [], []
-    for gib in TARGETS:
+    for gib in TRACE_POOLS_GIB:
         started = time.process_time()
         outcomes.append(replay(requests, PLANS["Kimi-K3"], gib << 30, policy))
         seconds.append(time.process_time() - started)
@@ -74,6 +73,7 @@ def measure(trace=None):
     return {"trace": on_the_trace, "workloads": workloads}
 
 
+# Targets on the trace, from the smallest pool to the largest: 13%, 20%, 26% and 30%.
 def report():
     results = measure(os.environ.get("TRACE"))
     return f"{_report_trace(results['trace'])}\n\n{_report_workloads(results['workloads'])}"
@@ -87,11 +87,15 @@ def _report_trace(runs):
         )
     drawn = {each: outcomes for (each, replies), (outcomes, _) in runs.items() if not replies}
     draw(PLOT, "Kimi-K3 at TP 8, DCP 8, fp8\nMooncake's conversation trace, prompts only", drawn)
-    rows = [["target", *(f"{percent}%" for percent in TARGETS.values()), ""]]
+    rows = []
     for (policy, replies), (outcomes, seconds) in runs.items():
         rates = (f"{outcome.token_hit_rate:.1%}" for outcome in outcomes)
         rows.append([policy.label + ", replies stored" * replies, *rates, f"{seconds:.1f}"])
-    headings = ["token hit rate", *(format_size(gib << 30) for gib in TARGETS), "CPU s a size"]
+    headings = [
+        "token hit rate",
+        *(format_size(gib << 30) for gib in TRACE_POOLS_GIB),
+        "CPU seconds per replay",
+    ]
     return f"""\
 ![Token hit rate against pool size]({PLOT.name})
 
@@ -99,7 +103,7 @@ def _report_trace(runs):
 
 `kvplug replay` of [Mooncake's conversation trace](models.md#traces) on Kimi-K3 at TP 8, DCP 8 and
 fp8. A replay is deterministic, so each rate is from one run. The trace has no ids for replies, so
-the last two rows pay for `end` points that can never hit; the other rows store prompts only."""
+the last two rows store `end` points that can never hit; the other rows store prompts only."""
 
 
 def _report_workloads(workloads):
@@ -112,7 +116,7 @@ def _report_workloads(workloads):
 {markdown_table(headings, rows)}
 
 Token hit rate in percent, kvplug / LRU, on seeded synthetic workloads of {WORKLOAD_REQUESTS:,}
-requests (`benchmarks/workloads.py`). A column's number is the pool's size, in conversations of
+requests (`benchmarks/workloads.py`). The number in a heading is the pool size, in conversations of
 16,384 tokens. Llama has chunks of 1,024 tokens here."""
 
 

@@ -27,9 +27,9 @@ HEADINGS = (
     "tokens per request",
     "rounds",
     "throughput relative to no connector",
-    "control: no connector, relative to its twin",
-    "engine steps per request, with / without",
-    "prefill steps per prompt, with / without",
+    "control: two servers with no connector",
+    "engine steps per request, kvplug / no connector",
+    "prefill steps per prompt, kvplug / no connector",
 )
 
 
@@ -118,6 +118,7 @@ def measure(family, shape, duration_s):
             return compare(servers, shape, duration_s)
 
 
+# Target: at least 0.97 of the throughput with no connector.
 def report(time_factor=1.0):
     rows = [_row(*case, measure(*case, time_factor * each)) for case, each in SECONDS.items()]
     paragraphs = [textwrap.fill(text, 100) for text in METHOD.split("\n\n")]
@@ -144,14 +145,14 @@ def _row(family, shape, runs):
 
 
 METHOD = f"""\
-Target: at least 0.97. A ratio is of total times, with its 95% confidence interval (a bootstrap over
+Each ratio compares total times, with its 95% confidence interval (a bootstrap over
 the rounds). The control compares two identical servers with no connector. Its interval should
 include 1; if not, server processes differ by that much on their own, and so may kvplug's.
 
 In a round, each of the three servers in turn answers the same {REQUESTS} concurrent requests to
 `/v1/chat/completions`, and the rounds go through every order of the servers. The first shape is
 one user message with the default lengths of `vllm bench serve`. The second is the worst case: a
-very short request with a new system prompt, for which a hybrid's prefill is cut twice.
+very short request with a new system prompt, for which a hybrid's prefill is split twice.
 The time includes waiting for the last store to end. kvplug is compared with the mean of the other
 two servers. Steps are those that run the model, from `--enable-logging-iteration-details`;
 concurrent requests share them. The last column counts the steps that one prompt's prefill is split

@@ -15,24 +15,24 @@ from vllm_kvplug.shm.slots import slot_bytes
 
 PROMPT_CHUNKS = 31
 OBJECT_BYTES = 100_000
-# One object an entry is the most index an object can cost.
+# One object per entry is the worst case for index memory per object.
 ONE_PART = Scope("one part", 256, (Part("attention", OBJECT_BYTES),), needs_point=True)
 
 REPORT = """\
-| what | measured | target |
-|---|---|---|
-| an operation at 100,000 objects | {microseconds_at_100k:.0f} µs | |
-| an operation at 1,000,000 objects | {microseconds_at_1m:.0f} µs | |
-| their ratio | {time_ratio:.2f} | within 1.5 |
-| index an object, at 100,000 | {index_bytes_at_100k:.0f} B | under 600 B |
-| index an object, at 1,000,000 | {index_bytes_at_1m:.0f} B | under 600 B |
-| pool bytes in use under churn | {share_in_use:.1%} | at least 90% |
+| what | measured |
+|---|---|
+| time per operation, at 100,000 objects | {microseconds_at_100k:.0f} µs |
+| time per operation, at 1,000,000 objects | {microseconds_at_1m:.0f} µs |
+| ratio of the two times | {time_ratio:.2f} |
+| index memory per object, at 100,000 | {index_bytes_at_100k:.0f} B |
+| index memory per object, at 1,000,000 | {index_bytes_at_1m:.0f} B |
+| pool bytes in use under churn | {share_in_use:.1%} |
 
 An operation is one request on a prompt of 32 objects: a lookup, a pin, a release, a reservation
-that evicts, or a commit. The two full pools take 15 turns each, in CPU time, with no socket and no
-bytes moved. The index is the growth of the process's resident memory, with one object an entry,
-which is the worst case. The churn is 3,000 requests of Kimi-K3 (TP8, DCP8, fp8) and a small hybrid
-in 32 GiB, sampled after each request from the first eviction on."""
+that evicts, or a commit. The two full pools alternate for 15 rounds, timed in CPU time, with no
+socket and no bytes moved. Index memory is the growth of the process's resident memory, with one
+object per entry, which is the worst case. The churn is 3,000 requests of Kimi-K3 (TP8, DCP8,
+fp8) and a small hybrid in 32 GiB, sampled after each request from the first eviction on."""
 
 
 def _store(session, chain, points):
@@ -54,7 +54,7 @@ class _FullPool:
         for _ in range(2 * self._prompts):
             self._store_next()
 
-    def seconds_an_operation(self, rounds=300):
+    def seconds_per_operation(self, rounds=300):
         """Over lookups, loads and evicting stores, in CPU time."""
         started = time.process_time()
         for _ in range(rounds):
@@ -84,7 +84,7 @@ def _resident_bytes():
 
 
 def _weighed(objects):
-    """A full pool, and the memory that it took an object."""
+    """A full pool, and the memory that it took per object."""
     before_bytes = _resident_bytes()
     full = _FullPool(objects)
     return full, (_resident_bytes() - before_bytes) / full.pool.stats().entries
@@ -92,7 +92,7 @@ def _weighed(objects):
 
 def scale():
     (small, small_bytes), (large, large_bytes) = _weighed(100_000), _weighed(1_000_000)
-    turns = [(small.seconds_an_operation(), large.seconds_an_operation()) for _ in range(15)]
+    turns = [(small.seconds_per_operation(), large.seconds_per_operation()) for _ in range(15)]
     return {
         "microseconds_at_100k": Spread.of(1e6 * seconds for seconds, _ in turns),
         "microseconds_at_1m": Spread.of(1e6 * seconds for _, seconds in turns),
@@ -135,6 +135,7 @@ def measure():
         return process.apply(scale) | {"share_in_use": churn()}
 
 
+# Targets: a ratio of times within 1.5, under 600 B of index per object, and at least 90% in use.
 def report():
     return REPORT.format(**measure())
 

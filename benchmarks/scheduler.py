@@ -139,22 +139,24 @@ def measure():
     return {**lookups(), "decode": decode_steps()}
 
 
+# Targets: a lookup takes under 3 times the hashing, and a decode step under 1.03 times the
+# baseline.
 def report():
     figures = measure()
     new, stored, decode = (figures[name] for name in ("new", "stored", "decode"))
     again = max(new["hashes_again"].high, stored["hashes_again"].high)
     return f"""\
-| scheduler time | ms | beside | ratio | target |
-|---|---|---|---|---|
-| look up {PROMPT_TOKENS:,} new tokens | {new["ms"]} | hashing them | {new["ratio"]} | under 3 |
-| the same, all stored | {stored["ms"]} | hashing them | {stored["ratio"]} | |
+| work | time, ms | baseline | time / baseline |
+|---|---|---|---|
+| look up {PROMPT_TOKENS:,} new tokens | {new["ms"]} | hashing the tokens | {new["ratio"]} |
+| the same, as a full hit | {stored["ms"]} | hashing the tokens | {stored["ratio"]} |
 | a decode step, {RUNNING_REQUESTS} running requests | {decode["ms"]} | no connector | \
-{decode["ratio"]:.3f} | under 1.03 |
+{decode["ratio"]:.3f} |
 
 vLLM's real scheduler runs over a simulated model. A lookup is timed until its answer is back from
-a pool process that holds {OBJECTS:,} objects; asking again computed {again} hashes. A decode step
-is the CPU time of `schedule` and `update_from_output` for a hybrid with async scheduling, on two
-engines that take turns; each round gives its median step.
+a pool process that holds {OBJECTS:,} objects. A lookup repeated for the same request computes
+{again} hashes. A decode step is the CPU time of `schedule` and `update_from_output` for a hybrid
+with async scheduling, on two engines that alternate; each round reports its median step.
 """
 
 

@@ -15,7 +15,7 @@ from tests.support.vllm_server import tokens
 PROMPT_TOKENS = {"GDN hybrid": 3000, "SmolLM2": 1080}
 WARM_UP_ROUNDS, ROUNDS = 2, 7
 SETTLE_S = 0.3
-HEADINGS = "model", "cache", "tokens reused", "TTFT, ms", "kvplug's TTFT relative to this"
+HEADINGS = "model", "cache", "tokens reused", "TTFT, ms", "kvplug's TTFT / this TTFT"
 
 
 def first_token(servers, name, prompt):
@@ -47,6 +47,8 @@ def measure(model):
             return [repeat(servers, prompt[:length]) for length in (shorter, longer)]
 
 
+# Targets: at most 1.25 times the TTFT of a hit in vLLM's own cache (or 15 ms more), and no slower
+# than LMCache.
 def report(models=PROMPT_TOKENS):
     rows = [
         _row(model, name, answers)
@@ -69,9 +71,6 @@ def _row(model, name, answers):
 
 
 METHOD = f"""\
-Targets: at most 1.25 times the TTFT of a hit in vLLM's own cache (or 15 ms more), and no slower
-than LMCache.
-
 Three servers per model take turns for {ROUNDS} rounds, after {WARM_UP_ROUNDS} to warm up. An \
 engine with a connector
 has its own cache emptied before each request, so that the hit is the connector's. A model's shorter

@@ -50,16 +50,17 @@ def measure() -> list[Row]:
 
 def report() -> str:
     lines = [
-        "| cache | page size | store / memcpy | load / memcpy | load / load at 64 | object |",
+        "| cache | page size | store speed / memcpy | load speed / memcpy "
+        "| load / load at page size 64 | object size |",
         "|---|---|---|---|---|---|",
     ]
     for case, page, *ratios, object_bytes in measure():
         cells = " | ".join(map(str, ratios))
         lines.append(f"| {case} | {page} | {cells} | {object_bytes / 2**20:.0f} MiB |")
     method = (
-        "Speeds as ratios within a round: medians, with the lowest and highest. A prompt of "
+        "Each figure is a ratio of speeds within one round. A prompt of "
         "about 256 MiB of KV, in host memory, goes through SGLang's radix cache to a pool and "
-        "back, its pages shuffled unless they are said to be in order. The times include SGLang's "
+        "back, its pages shuffled except in the rows marked in order. The times include SGLang's "
         "page hashes and tree, and the lookup. An object is what the pool and its tiers store."
     )
     return "\n".join([*lines, "", method])

@@ -1,4 +1,4 @@
-"""Loads from a peer over tcp://, beside plain sockets: `python -m benchmarks.tcp_tier`."""
+"""Loads from a tcp:// peer, compared with plain sockets: `python -m benchmarks.tcp_tier`."""
 
 from functools import partial
 
@@ -9,18 +9,19 @@ from vllm_kvplug.sizes import format_size
 URL = "tcp://127.0.0.1:0"
 COLUMNS = {
     "load, GB/s": lambda s: TOTAL_BYTES / 1e9 / s.get,
-    "of one plain socket (target 0.8)": lambda s: s.socket / s.get,
+    "speed / one plain socket": lambda s: s.socket / s.get,
     "the same, on a first load": lambda s: s.socket / s.first_get,
-    "of four plain sockets": lambda s: s.four_sockets / s.get,
+    "speed / four plain sockets": lambda s: s.four_sockets / s.get,
 }
 METHOD = f"""\
 One pool loads {format_size(TOTAL_BYTES)} from another over loopback, on up to four connections, and
-verifies every checksum; plain sockets then move the same bytes between the same memories, with no
+verifies every checksum; plain sockets then move the same bytes between the same buffers, with no
 check. A first load also connects, and makes the peer compute the checksums. Each ratio is taken
 within one of {ROUNDS} rounds, as in `kvplug bench tier {URL}`. Speed on a real NIC is
 unmeasured."""
 
 
+# Target: 0.8 of one plain socket.
 def report():
     return (
         f"{table(partial(time_rounds, URL), (256 << 10, 4 << 20, 64 << 20), COLUMNS)}\n\n{METHOD}"
