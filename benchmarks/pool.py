@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from benchmarks.spread import Spread
+from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.queries import Find, Match
 from vllm_kvplug.rpc.protocol import Commit, Pin, Release, Reserve
@@ -46,7 +47,7 @@ class _FullPool:
 
     def __init__(self, objects):
         self.pool = Pool(objects * slot_bytes(OBJECT_BYTES))
-        self._session = self.pool.connect(ONE_PART)
+        self._session = RequestHandler(self.pool, ONE_PART)
         self._random = random.Random(0)
         self._prompts = objects // (PROMPT_CHUNKS + 1)
         self._stored = 0
@@ -108,7 +109,10 @@ def churn(pool_bytes=32 << 30, requests=3000):
     k3 = Scope("k3", 1536, (*attention, *(Part(f"state {r}", 0) for r in range(8))), True)
     small = Scope("small", 256, (Part("attention", 786_432), Part("state", 0)), True)
     pool, rng = Pool(pool_bytes), random.Random(0)
-    models = [(pool.connect(k3), 56_171_520, 12, []), (pool.connect(small), 6_400_000, 60, [])]
+    models = [
+        (RequestHandler(pool, k3), 56_171_520, 12, []),
+        (RequestHandler(pool, small), 6_400_000, 60, []),
+    ]
     shares = []
     for _ in range(requests):
         session, state_bytes, most_chunks, history = rng.choices(models, weights=(1, 3))[0]

@@ -9,7 +9,7 @@ import pytest
 from tests.support.metrics import pool_samples, vllm_samples
 from vllm_kvplug.config import parsers, toml_file
 from vllm_kvplug.config.settings import Settings
-from vllm_kvplug.shm import limits
+from vllm_kvplug.daemon import limits
 from vllm_kvplug.sizes import parse_size
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from tests.support.commands import free_address, kvplug, scrape
 from tests.support.pools import PoolProcess, kvplug_after
 from tests.support.prompts import DENSE, HYBRID, Prompt
+from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.prefix.queries import Match
 from vllm_kvplug.rpc.protocol import Commit, Release
 from vllm_kvplug.shm.pool import Pool
@@ -22,7 +23,7 @@ NAME = '[bold]../x"} 9\nkvplug_pool_entries 9\\\x1b[2J\u202e{{m}}'
 
 def serve_requests(prompts, pool_bytes=64 << 20, parts=None, loads=False):
     pool = Pool(pool_bytes)
-    session = pool.connect(HYBRID)
+    session = RequestHandler(pool, HYBRID)
     for prompt in prompts:
         if prompt.found(session.handle)[1] and loads:
             session.handle(Release(session.handle(prompt.pin()).lease))

@@ -14,8 +14,9 @@ from tests.support.pools import wait_until
 from tests.support.records import record_id
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.rpc.blocking import Channel, deadline_in
+from vllm_kvplug.rpc.protocol import Done, Refused
 from vllm_kvplug.storage.peer import handshake
-from vllm_kvplug.storage.peer.protocol import MAX_BATCH, Done, Open, Pin, Pinned, Refused, Release
+from vllm_kvplug.storage.peer.protocol import MAX_BATCH, EndRead, Located, Open, Read
 from vllm_kvplug.storage.peer.rdma import runs
 from vllm_kvplug.storage.peer.tier import PeerTier
 
@@ -64,7 +65,7 @@ def test_bytes_do_not_count_unless_the_pins_outlasted_them(source, listener, she
     with Cable(listener.address.port) as cable:
         tier = connect(f"tcp://{cable.address}")
         assert tier.exists([record.id], WAIT_S) == [True]
-        cable.tap = lambda data, upstream: b"Release" not in data
+        cable.tap = lambda data, upstream: b"EndRead" not in data
         with pytest.raises(TierError):
             tier.get([place], 0.3)
         wait_until(lambda: not source.pins)
@@ -73,7 +74,7 @@ def test_bytes_do_not_count_unless_the_pins_outlasted_them(source, listener, she
 def test_a_frozen_reader_loses_its_pins(secret, source, listener):
     record = source.add("a", 5000)
     with admitted(listener.address, secret) as channel:
-        channel.send(Pin([record.id], [record.size_bytes], 0.1, True), deadline_in(WAIT_S))
+        channel.send(Read([record.id], [record.size_bytes], 0.1, True), deadline_in(WAIT_S))
         wait_until(lambda: source.asked and not source.pins)
         with pytest.raises(ConnectionError):
             channel.read(2 * record.size_bytes, deadline_in(WAIT_S))
@@ -139,12 +140,12 @@ def test_a_pinned_record_outlives_eviction_and_its_slot_is_sealed_anew(
     peer.seed(None, shelf, records[:1])
     tier, ids = connect(peer.spec), [record.id for record in records]
     with admitted(("127.0.0.1", peer.port), secret) as channel:
-        ask(channel, Pin(ids[:1], [records[0].size_bytes], 100.0, True), Pinned)
+        ask(channel, Read(ids[:1], [records[0].size_bytes], 100.0, True), Located)
         for record in records[1:3]:
             peer.seed(None, shelf, [record])
         assert tier.exists(ids, WAIT_S) == [True, False, True, False]
         assert channel.read(records[0].size_bytes, deadline_in(WAIT_S)) == shelf.read(records[0])
-        ask(channel, Release(), Done)
+        ask(channel, EndRead(), Done)
     for record in (records[3], records[1]):  # One of them takes the first one's slot.
         peer.seed(None, shelf, [record])
     assert tier.exists(ids, WAIT_S) == [False, True, False, True]

@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-import struct
 import threading
 
 import msgspec
@@ -14,10 +13,12 @@ from tests.network.doubles import Cable
 from tests.support.pools import wait_until
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.rpc.blocking import MAX_MESSAGE_BYTES, Channel, deadline_in
+from vllm_kvplug.rpc.frames import HEADER
+from vllm_kvplug.rpc.protocol import Refused
 from vllm_kvplug.storage.peer import handshake, protocol
 from vllm_kvplug.storage.peer import listener as listening
 from vllm_kvplug.storage.peer.handshake import GREETING, NONCE_BYTES, SECRET_VARIABLE
-from vllm_kvplug.storage.peer.protocol import MAX_BATCH, Exists, Pin, Pinned, Refused
+from vllm_kvplug.storage.peer.protocol import MAX_BATCH, Exists, Located, Read
 
 WAIT_S = 30
 OPENING_BYTES = len(GREETING) + NONCE_BYTES
@@ -34,7 +35,7 @@ fuzz = settings(
 
 
 def framed(body):
-    return struct.pack("<I", len(body)) + body
+    return HEADER.pack(0, len(body), 0) + body
 
 
 def message(value):
@@ -122,7 +123,7 @@ def test_a_listener_that_echoes_the_readers_proof_hears_no_key(source, connect):
 
 def test_another_protocol_version_is_named(source, connect):
     def newer(channel):
-        channel.write(b"kvplug peer 002\n" + bytes(NONCE_BYTES), deadline_in(WAIT_S))
+        channel.write(b"kvplug peer 003\n" + bytes(NONCE_BYTES), deadline_in(WAIT_S))
 
     with impostor(newer) as url, pytest.raises(TierError, match="protocol version"):
         connect(url).exists([source.add("a", 1).id], WAIT_S)
@@ -132,7 +133,7 @@ def test_silent_strangers_are_displaced_and_keep_nobody_out(monkeypatch, source,
     monkeypatch.setattr(listening, "HANDSHAKE_S", 10 * WAIT_S)
     with contextlib.ExitStack() as stack:
         strangers = []
-        for _ in range(listening.MAX_STRANGERS):
+        for _ in range(listening.MAX_HANDSHAKES):
             strangers.append(
                 stack.enter_context(socket.create_connection(listener.address, WAIT_S))
             )
@@ -161,16 +162,16 @@ def test_a_reader_past_the_limit_is_told_so(monkeypatch, source, listener, conne
 @pytest.mark.parametrize(
     "data",
     [
-        struct.pack("<I", MAX_MESSAGE_BYTES + 1),
+        HEADER.pack(0, MAX_MESSAGE_BYTES + 1, 0),
         message(Exists([(KEY, "")] * (MAX_BATCH + 1))),
         message(Exists([(b"short", "")])),
         message(Exists([(KEY, "x" * 401)])),
-        message(["Pin", [(KEY, "")], [], 1.0, True]),
-        message(Pin([(KEY, "")], [1], float("inf"), True)),
-        message(Pin([(KEY, "")], [1], float("nan"), True)),
-        message(Pin([(KEY, "")], [1], 1.0, stream=False)),
+        message(["Read", [(KEY, "")], [], 1.0, True]),
+        message(Read([(KEY, "")], [1], float("inf"), True)),
+        message(Read([(KEY, "")], [1], float("nan"), True)),
+        message(Read([(KEY, "")], [1], 1.0, stream=False)),
         message(protocol.Connect(b"{}")),
-        message(protocol.Release()),
+        message(protocol.EndRead()),
         framed(b"\x91" * 100_000),
     ],
     ids=range(11),
@@ -200,8 +201,8 @@ def test_noise_after_the_handshake_leaves_no_pin_and_harms_nobody(
     secret, source, listener, shelf, connect
 ):
     record = source.add("a", 100)
-    pins = [Pin([record.id], [record.size_bytes], 5.0, stream) for stream in (True, False)]
-    others = [Exists([record.id]), protocol.Release(), protocol.Open(), protocol.Connect(b"{}")]
+    pins = [Read([record.id], [record.size_bytes], 5.0, stream) for stream in (True, False)]
+    others = [Exists([record.id]), protocol.EndRead(), protocol.Open(), protocol.Connect(b"{}")]
     bystander = connect(f"tcp://{listener.address}")
 
     @fuzz
@@ -222,11 +223,11 @@ def test_a_lying_listener_cannot_write_outside_the_record(secret, source, shelf,
     ((start, _),) = place.extents
 
     @fuzz
-    @given(mangled([*map(Pinned, answers), Refused("\x1b[2J")]))
+    @given(mangled([*map(Located, answers), Refused("\x1b[2J")]))
     def run(frame):
         def lie(channel):
             handshake.admit(channel, secret, deadline_in(WAIT_S))
-            channel.receive(Pin, deadline_in(WAIT_S))
+            channel.receive(Read, deadline_in(WAIT_S))
             channel.write(frame + b"\xff" * 10_000, deadline_in(WAIT_S))
             channel.read(1, deadline_in(WAIT_S))
 

@@ -12,11 +12,14 @@ from msgspec.structs import replace
 
 from tests.support.pools import PoolProcess, kvplug_after, wait_until
 from tests.support.prompts import DENSE, HYBRID, Prompt
+from vllm_kvplug.daemon import limits
+from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.errors import ConfigError, PoolError
-from vllm_kvplug.prefix.entries import Part, Point, PointKind
+from vllm_kvplug.prefix.entries import MAX_KEYS, MAX_OBJECT_BYTES, MAX_PARTS, Part, Point, PointKind
 from vllm_kvplug.prefix.queries import Fetch, Find, Match
 from vllm_kvplug.rpc.frames import HEADER
 from vllm_kvplug.rpc.protocol import (
+    MAX_MESSAGE_BYTES,
     PROTOCOL_VERSION,
     Commit,
     Done,
@@ -31,7 +34,6 @@ from vllm_kvplug.rpc.protocol import (
     Stats,
     Welcome,
 )
-from vllm_kvplug.shm import limits
 from vllm_kvplug.shm.pool import Pool
 
 PROMPT = Prompt.numbered(1)
@@ -93,12 +95,12 @@ def with_point(**changes):
         Match([]),
         Match([b"short"]),
         Match(PROMPT.chain, float("nan")),
-        Find([bytes(32)] * (limits.MAX_KEYS + 1)),
+        Find([bytes(32)] * (MAX_KEYS + 1)),
         Find([bytes(32)] * 600_000),
         PROMPT.reserve(skip_chunks=-1),
         *(PROMPT.reserve(parts) for parts in ([-1], [3], [0, 0])),
         replace(PROMPT.reserve(), chain=PROMPT.chain[1:], points=[]),
-        with_point(part_bytes=(0, 0, limits.MAX_OBJECT_BYTES + 1)),
+        with_point(part_bytes=(0, 0, MAX_OBJECT_BYTES + 1)),
         with_point(part_bytes=(0, 0, -1)),
         with_point(part_bytes=(1,)),
         with_point(position=80),
@@ -124,8 +126,8 @@ def test_a_wrong_request_is_refused_and_the_connection_lives(pool, request_):
         (Part("", 1),),
         (Part("@end", 1),),
         (Part("a" * 401, 1),),
-        (Part("a", limits.MAX_OBJECT_BYTES + 1),),
-        tuple(Part(str(number), 1) for number in range(limits.MAX_PARTS + 1)),
+        (Part("a", MAX_OBJECT_BYTES + 1),),
+        tuple(Part(str(number), 1) for number in range(MAX_PARTS + 1)),
     ],
 )
 def test_a_wrong_scope_is_refused_on_both_sides(pool, parts):
@@ -138,16 +140,18 @@ def test_a_wrong_scope_is_refused_on_both_sides(pool, parts):
 
 @pytest.mark.slow
 def test_a_small_request_for_too_many_slots_is_refused(pool):
-    wide = replace(DENSE, parts=tuple(Part(str(n), 1) for n in range(limits.MAX_PARTS)))
+    wide = replace(DENSE, parts=tuple(Part(str(n), 1) for n in range(MAX_PARTS)))
     with Raw(pool, wide) as raw:
-        request = Prompt.numbered(6, limits.MAX_SLOTS // limits.MAX_PARTS + 1, wide).reserve()
+        request = Prompt.numbered(6, limits.MAX_SLOTS // MAX_PARTS + 1, wide).reserve()
         assert "slots in a request" in raw.call(request).reason
 
 
 @pytest.mark.slow
 def test_lookups_that_pile_up_behind_a_silent_tier_are_refused():
     secret = {"KVPLUG_PEER_SECRET": "a dummy secret for peers"}
-    few = kvplug_after("import vllm_kvplug.shm.limits as limits; limits.MAX_WAITING_REQUESTS = 3")
+    few = kvplug_after(
+        "import vllm_kvplug.daemon.limits as limits; limits.MAX_WAITING_REQUESTS = 3"
+    )
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         with PoolProcess("--storage", url, env=secret, command=few) as pool, Raw(pool) as raw:
@@ -172,7 +176,7 @@ def test_a_client_cannot_end_the_lease_of_another(pool):
 def test_a_huge_frame_is_refused_unread_and_its_senders_slots_stay_its_own(pool):
     with Raw(pool) as raw:
         assert raw.call(Prompt.numbered(3).reserve()).chunks
-        raw.socket.sendall(HEADER.pack(PROTOCOL_VERSION, limits.MAX_MESSAGE_BYTES + 1, 1))
+        raw.socket.sendall(HEADER.pack(PROTOCOL_VERSION, MAX_MESSAGE_BYTES + 1, 1))
         assert "limit" in raw.receive().reason
         assert pool.stats().reserved_slots == 7
     wait_until(lambda: pool.stats().reserved_slots == 0)
@@ -255,9 +259,12 @@ requests = st.one_of(
 @given(st.lists(st.tuples(requests, st.booleans()), min_size=4, max_size=10))
 def test_well_formed_nonsense_leaves_the_index_sound(steps):
     pool = Pool(10 * 16384)
-    session = pool.connect(HYBRID)
+    session = RequestHandler(pool, HYBRID)
     for request, commit in steps:
         if isinstance(reply := session.handle(request), Granted) and commit:
             session.handle(Commit(reply.lease))
     session.close()
-    assert len(pool.connect(DENSE).handle(Prompt.numbered(1, 10, DENSE).reserve()).chunks) == 20
+    assert (
+        len(RequestHandler(pool, DENSE).handle(Prompt.numbered(1, 10, DENSE).reserve()).chunks)
+        == 20
+    )

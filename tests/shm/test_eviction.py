@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.workloads import Workloads
 from tests.support.prompts import DENSE, HYBRID, Prompt
+from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.models.plan import DeploymentPlan
 from vllm_kvplug.models.policies import CachePolicy, Eviction
 from vllm_kvplug.models.replay import replay
@@ -32,7 +33,7 @@ def serve(session, prompt):
 
 def ours_and_lru(scenario, scope=HYBRID, pool_bytes=POOL_BYTES):
     pools = Pool(pool_bytes), Pool(pool_bytes, LeastRecentlyUsed())
-    return tuple(scenario(pool.connect(scope)) for pool in pools)
+    return tuple(scenario(RequestHandler(pool, scope)) for pool in pools)
 
 
 def test_prompts_that_recur_outlast_a_stream_of_prompts_that_never_do():
@@ -79,7 +80,7 @@ def test_the_kind_of_resume_point_that_hits_is_kept_over_the_kind_that_does_not(
 
 def test_chunks_go_with_their_last_resume_point():
     pool = Pool(POOL_BYTES)
-    session = pool.connect(HYBRID)
+    session = RequestHandler(pool, HYBRID)
     prompts = [Prompt.numbered(number) for number in range(100)]
     for prompt in prompts:
         store(session, prompt)
@@ -92,7 +93,7 @@ def test_chunks_go_with_their_last_resume_point():
 def test_chunks_wait_a_while_for_the_resume_point_of_a_prefill_in_progress(
     other_prompts, chunks_left
 ):
-    session = Pool(POOL_BYTES).connect(HYBRID)
+    session = RequestHandler(Pool(POOL_BYTES), HYBRID)
     for number in range(100, 140):
         store(session, Prompt.numbered(number))
     store(session, unfinished := Prompt(HYBRID, Prompt.numbered(0).chain, None))
@@ -102,7 +103,7 @@ def test_chunks_wait_a_while_for_the_resume_point_of_a_prefill_in_progress(
 
 
 def test_a_favourite_that_is_no_longer_used_makes_way():
-    session = Pool(POOL_BYTES).connect(HYBRID)
+    session = RequestHandler(Pool(POOL_BYTES), HYBRID)
     for favourites in (range(15), range(100, 115)):
         hits = [serve(session, Prompt.numbered(n)) for _ in range(40) for n in favourites]
         assert all(hits[-30:])
@@ -111,7 +112,7 @@ def test_a_favourite_that_is_no_longer_used_makes_way():
 @pytest.mark.slow
 @pytest.mark.parametrize("scope", [HYBRID, DENSE], ids=["hybrid", "dense"])
 def test_what_eviction_remembers_does_not_grow_with_time(scope):
-    session = Pool(POOL_BYTES // 8).connect(scope)
+    session = RequestHandler(Pool(POOL_BYTES // 8), scope)
     blocks = []
     for start in (0, 2500):
         for number in range(start, start + 2500):

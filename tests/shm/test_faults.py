@@ -145,7 +145,7 @@ def test_a_frozen_pool_costs_one_deadline_and_its_entries_return(pool):
         client.call(Match(PROMPT.chain), timeout_s=0.1)
     time.sleep(0.3)  # Past any back-off.
     with pytest.raises(PoolError):
-        client.send(Match(PROMPT.chain)).result(0)
+        client.wait(client.send(Match(PROMPT.chain)), 0)
 
     pool.thaw()
     wait_until(lambda: answers(client))
@@ -159,21 +159,21 @@ def test_sending_to_a_frozen_pool_never_blocks_or_piles_up(pool):
     client = pool.client(HYBRID, pool_timeout=3600)
     pool.freeze()
     sent = [client.send(Match(PROMPT.chain * 20_000)) for _ in range(8)]
-    assert sent[0].result(0) is None
+    assert client.wait(sent[0], 0) is None
     with pytest.raises(PoolError):
-        sent[-1].result(0)
+        client.wait(sent[-1], 0)
     pool.thaw()
-    assert sent[0].result(60).resident_chunks == 0
+    assert client.wait(sent[0], 60).resident_chunks == 0
 
 
 def test_lookups_fail_fast_once_one_is_overdue(pool):
     client = pool.client(HYBRID, pool_timeout=0.1)
     pool.freeze()
     overdue = client.send(Match(PROMPT.chain))
-    assert overdue.result(0.15) is None
-    overdue.cancel()
+    assert client.wait(overdue, 0.15) is None
+    client.cancel(overdue)
     with pytest.raises(PoolError):
-        client.send(Match(PROMPT.chain)).result(0)
+        client.wait(client.send(Match(PROMPT.chain)), 0)
     pool.thaw()
     wait_until(lambda: answers(client))
 
@@ -183,8 +183,8 @@ def test_a_cancelled_reservation_is_given_back(pool, answered):
     client = pool.client(HYBRID)
     pending = client.send(PROMPT.reserve())
     if answered:
-        assert pending.result(60).chunks
-    pending.cancel()
+        assert client.wait(pending, 60).chunks
+    client.cancel(pending)
     wait_until(lambda: client.call(Stats()).stats.used_bytes == 0)
 
 

@@ -35,7 +35,7 @@ if not os.fork():
     (hang_up := select.poll()).register(0, select.POLLHUP)
     hang_up.poll()
     os._exit(0)
-client._channel._wire.socket.shutdown(socket.SHUT_RDWR)
+client._connection._socket.shutdown(socket.SHUT_RDWR)
 print("cut off", flush=True)
 input()
 Prompt.numbered(1).write(view, granted)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from tests.support.prompts import DENSE, HYBRID, Prompt
+from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.rpc.protocol import Commit, Done, Granted, Release
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.slots import record_extents
@@ -25,7 +26,7 @@ class LifeCycle(RuleBasedStateMachine):
         super().__init__()
         self.pool = Pool(POOL_BYTES)
         self.view = memoryview(bytearray(POOL_BYTES))
-        self.sessions = [self.pool.connect(scope) for scope in SCOPES]
+        self.sessions = [RequestHandler(self.pool, scope) for scope in SCOPES]
         self.reservations, self.pins, self.prompts = [], [], []
 
     @rule(client=clients, tokens=token_lists, skip=st.sampled_from([0, 0, 2]), whole=st.booleans())
@@ -78,7 +79,7 @@ class LifeCycle(RuleBasedStateMachine):
     @rule(client=clients)
     def die(self, client):
         self.sessions[client].close()
-        self.sessions[client] = self.pool.connect(SCOPES[client])
+        self.sessions[client] = RequestHandler(self.pool, SCOPES[client])
         self.pins = [pin for pin in self.pins if not pin[0].closed]
         self.reservations = [held for held in self.reservations if not held[0].closed]
 
@@ -88,7 +89,7 @@ class LifeCycle(RuleBasedStateMachine):
 
     @invariant()
     def leases_and_bytes_add_up(self):
-        stats, trees = self.pool.stats(), self.pool.store.trees.values()
+        stats, trees = self.pool.stats(), self.pool.trees.values()
         assert stats.pinned_slots == sum(len(g.chunks + g.points) for *_, g in self.pins)
         assert stats.reserved_slots == sum(len(g.chunks + g.points) for *_, g in self.reservations)
         assert stats.used_bytes == sum(e.size_bytes for t in trees for e in t.entries.values())
@@ -98,10 +99,10 @@ class LifeCycle(RuleBasedStateMachine):
         for session in self.sessions:
             session.close()
         prompt = Prompt.numbered(9, POOL_BYTES // 16384, DENSE)
-        session = self.pool.connect(DENSE)
+        session = RequestHandler(self.pool, DENSE)
         assert len(session.handle(prompt.reserve()).chunks) == 2 * (len(prompt.chain) - 1)
         session.close()
-        assert not self.pool.store.trees
+        assert not self.pool.trees
 
 
 TestLifeCycle = LifeCycle.TestCase

@@ -34,22 +34,24 @@ def impatient_client(board, **options):
 def looks_up(client):
     """As a scheduler does: `call` would end a connection that is late."""
     with contextlib.suppress(PoolError):
-        return client.send(Match(PROMPT.chain)).result(30)
+        return client.wait(client.send(Match(PROMPT.chain)), 30)
 
 
 def is_refused(client):
-    return client.send(Match(PROMPT.chain)).error is not None
+    return client.send(Match(PROMPT.chain)).done()
 
 
 def test_a_lookup_that_fails_on_its_way_to_the_tiers_is_refused():
-    buggy = kvplug_after("from vllm_kvplug.storage.manager import Tiering; del Tiering._find")
+    buggy = kvplug_after(
+        "from vllm_kvplug.storage.manager import TierManager; del TierManager._find"
+    )
     secret = {"KVPLUG_PEER_SECRET": "a dummy secret for peers"}
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         with PoolProcess("--storage", url, env=secret, command=buggy) as pool:
             client = pool.client(HYBRID)
             with pytest.raises(PoolError, match="see its log"):
-                client.send(Find([PROMPT.point.key], 0.01)).result(10)
+                client.wait(client.send(Find([PROMPT.point.key], 0.01)), 10)
             assert client.call(Match(PROMPT.chain, 0.01)).resident_chunks == 0
             assert "AttributeError" in pool.log
 
@@ -59,7 +61,7 @@ def test_lookups_come_back_after_a_lost_reply(board, map_memory):
     with impatient_client(board, map_memory=map_memory) as client:
         wait_until(lambda: looks_up(client))
         lost = board.trip(Find, lambda: None, deliver=False)
-        client.send(Find([])).cancel()
+        client.cancel(client.send(Find([])))
         assert lost.wait(60)
         wait_until(lambda: is_refused(client))
         wait_until(lambda: looks_up(client), timeout_s=15)
@@ -79,20 +81,20 @@ def test_a_scheduler_gives_up_its_pins_to_reconnect(board, pool):
     PROMPT.store(pool.client(HYBRID))
     with impatient_client(board) as client:
         pin = client.send(PROMPT.pin())
-        assert pin.result(60).lease
+        assert client.wait(pin, 60).lease
         board.trip(Find, lambda: None, deliver=False)
         client.send(Find([]))
         wait_until(lambda: is_refused(client))
         wait_until(lambda: looks_up(client), timeout_s=15)
         wait_until(lambda: pool.stats().pinned_slots == 0)
-        pin.cancel()
+        client.cancel(pin)
         wait_until(lambda: looks_up(client))
 
 
 def test_a_writer_keeps_a_stalled_connection_for_its_slots(board, pool, monkeypatch):
     monkeypatch.setattr("vllm_kvplug.client.pool._STALL_S", 0.0)
     with impatient_client(board, map_memory=True) as client:
-        granted = client.send(PROMPT.reserve()).result(60)
+        granted = client.wait(client.send(PROMPT.reserve()), 60)
         board.trip(Find, lambda: None, deliver=False)
         client.send(Find([]))
         wait_until(lambda: is_refused(client))

@@ -71,7 +71,7 @@ def test_a_started_pool_takes_nothing_from_the_engine(place, monkeypatch):
 
 def test_a_started_pool_exits_only_once_it_has_been_idle(place):
     impatient = place.folder / "kvplug"
-    prelude = "import vllm_kvplug.client.launch as launch; launch.IDLE_EXIT_S = 2"
+    prelude = "import vllm_kvplug.daemon.detach as detach; detach.IDLE_EXIT_S = 2"
     impatient.write_text(f"#!{sys.executable}\n{kvplug_after(prelude)[2]}")
     impatient.chmod(0o700)
     client = autostart(place, pool_command=impatient)
@@ -116,7 +116,7 @@ def test_an_engine_may_start_before_its_pool(place):
     with pytest.raises(PoolError):
         client.call(Stats())
     place.start()
-    wait_until(lambda: client.send(Stats()).error is None)
+    wait_until(lambda: not client.send(Stats()).done())
     PROMPT.store(client)
     assert PROMPT.load(client)
 

@@ -1,9 +1,9 @@
 """How a pool searches, reads and writes its tiers. Real stores are in tests/storage."""
 
-import asyncio
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import Mock
 
 import pytest
 from xxhash import xxh3_64_digest
@@ -11,11 +11,11 @@ from xxhash import xxh3_64_digest
 from tests.support.conversations import CHUNK_TOKENS, prompt, scope_of
 from tests.support.dict_tier import DictTier, TieredPool
 from tests.support.pools import wait_until
+from vllm_kvplug.backoff import Backoff
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.queries import Fetch, Match
 from vllm_kvplug.rpc.protocol import Commit, Reserve
-from vllm_kvplug.storage import health as link
-from vllm_kvplug.storage import loader, writer
+from vllm_kvplug.storage import async_tier, loader, writer
 from vllm_kvplug.storage.tier import RecordId
 
 TOKENS = prompt("conversation", 3000)
@@ -132,7 +132,10 @@ def test_requests_for_the_same_entries_share_one_read(pool_on, filled):
     tier.open["get"].clear()
     with ThreadPoolExecutor(3) as threads:
         turns = [threads.submit(pool.talker().resume, TOKENS) for _ in range(3)]
-        wait_until(lambda: len(pool.pool._sessions) == 6)  # Each talker's, and each load's.
+        (tree,) = pool.pool.trees.values()
+        wait_until(
+            lambda: tree.sessions == 9 and tier.counts("get")
+        )  # Of talkers, fetches and loads.
         tier.open["get"].set()
         assert [turn.result() for turn in turns] == [2777] * 3
     assert set(tier.counts("get").values()) == {1}
@@ -173,7 +176,7 @@ def test_a_frozen_tier_is_passed_over_until_it_thaws(pool_on, filled):
 
 
 def test_lookups_that_gave_up_leave_no_backlog(pool_on, filled, monkeypatch):
-    monkeypatch.setattr(link, "_STALLED_S", 600)
+    monkeypatch.setattr(async_tier, "_STALLED_S", 600)
     pool = pool_on(tier := filled())
     tier.open["exists"].clear()
     for seed in range(20):
@@ -188,7 +191,7 @@ def test_lookups_that_gave_up_leave_no_backlog(pool_on, filled, monkeypatch):
 def test_a_pool_that_was_out_of_threads_recovers(pool_on, filled, monkeypatch):
     pool = pool_on(tier := filled())
     with monkeypatch.context() as patch:
-        patch.setattr(link.threading.Thread, "start", Mock(side_effect=RuntimeError("no thread")))
+        patch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError("no thread")))
         pool.talker().store(tokens := prompt("new", 1000), {1000: PointKind.END})
         wait_until(lambda: pool.figures()["errors"])
     pool.drain()
@@ -235,12 +238,9 @@ def test_writes_that_always_fault_are_given_up(pool_on):
     assert (pool.figures()["errors"], pool.figures()["dropped_writes"]) == (2, 12)
 
 
-def test_rests_double_up_to_a_limit(monkeypatch):
-    rests, backoff = [], link.Backoff("tier")
-    monkeypatch.setattr(link.asyncio, "sleep", AsyncMock(side_effect=rests.append))
-    for _ in range(8):
-        backoff.note("a fault")
-        asyncio.run(backoff.rest())
+def test_delays_double_up_to_a_limit():
+    backoff = Backoff()
+    rests = [backoff.take_delay_s() for _ in range(8)]
     assert rests == [0.25, 0.5, 1, 2, 4, 8, 10, 10]
 
 
@@ -279,7 +279,7 @@ def test_no_memory_for_a_read_removes_nothing_from_a_tier(pool_on, filled, monke
 
 
 def test_writes_wait_while_a_load_runs(pool_on, filled, monkeypatch):
-    monkeypatch.setattr(link, "_WRITES_YIELD_S", 600)
+    monkeypatch.setattr(async_tier, "_WRITES_YIELD_S", 600)
     pool = pool_on(tier := filled())
     tier.open["get"].clear()
     talker = pool.talker()
@@ -331,5 +331,5 @@ def test_no_byte_is_wrong_under_churn_and_damage(pool_on, monkeypatch):
     assert from_tier > 5
     assert pool.figures()["damaged_records"] > 2
     assert not any(
-        entry.holds for tree in pool.pool.store.trees.values() for entry in tree.entries.values()
+        entry.holds for tree in pool.pool.trees.values() for entry in tree.entries.values()
     )

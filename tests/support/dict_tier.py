@@ -7,12 +7,13 @@ from contextlib import closing
 
 from tests.support.conversations import Talker, drained, scope_of
 from tests.support.pools import wait_until
+from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.queries import Query
 from vllm_kvplug.shm.memory import create_memory
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.storage.backends import open_tier
-from vllm_kvplug.storage.manager import Tiering
+from vllm_kvplug.storage.manager import TierManager
 from vllm_kvplug.storage.tier import Tier
 
 
@@ -73,7 +74,7 @@ class TieredPool:
         self.tiers = [t if isinstance(t, Tier) else open_tier(t, self.memory) for t in tiers]
         for tier in self.tiers:
             tier.view = self.memory.view
-        self.tiering = Tiering(self.pool, self.memory, self.tiers)
+        self.tiering = TierManager(self.pool, self.memory, self.tiers)
         self._loop = asyncio.new_event_loop()
         self._closed = asyncio.Event()
         self._thread = threading.Thread(target=self._serve)
@@ -86,11 +87,11 @@ class TieredPool:
         self.close()
 
     def talker(self, scope=None, **options):
-        session = self._on_loop(lambda: self.pool.connect(scope or scope_of()))
+        session = self._on_loop(lambda: RequestHandler(self.pool, scope or scope_of()))
 
         async def call(request):
             if isinstance(request, Query):
-                return await self.tiering.ask(session, request)
+                return await self.tiering.answer(session.scope, request)
             return session.handle(request)
 
         talker = Talker(lambda r: self._run(call(r)), self.memory.view, session.scope, **options)

@@ -11,8 +11,8 @@ from rich.text import Text
 
 from vllm_kvplug.cli.options import Config, Json, Listen, PoolSize, Socket, Storage
 from vllm_kvplug.cli.terminal import printable
-from vllm_kvplug.client.launch import read_given
 from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.daemon.detach import read_given
 from vllm_kvplug.doctor import run_checks
 from vllm_kvplug.doctor.finding import CheckStatus, Finding
 from vllm_kvplug.doctor.tiers import report_round_trip

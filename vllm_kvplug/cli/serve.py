@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from vllm_kvplug.cli.options import Config, Json, Listen, PoolSize, Socket, Storage
-from vllm_kvplug.client.launch import IDLE_EXIT_S, serve_detached
 from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.daemon.detach import IDLE_EXIT_S, serve_detached
 
 
 def serve(

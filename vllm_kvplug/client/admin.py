@@ -1,4 +1,4 @@
-"""Questions to a running pool from the command line. They never start one."""
+"""What the command line asks of a running pool. These calls never start one."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import signal
 import time
 from pathlib import Path
 
-from vllm_kvplug.client.connection import Channel, NoPool
+from vllm_kvplug.client.connection import NoPool, PoolConnection
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.rpc.protocol import Hello, Report, Stats, Stop
 from vllm_kvplug.shm.linux import pidfd_open
@@ -17,31 +17,33 @@ _TIMEOUT_S = 10.0
 
 
 def read_stats(path: Path, timeout_s: float = _TIMEOUT_S) -> PoolStats:
-    channel = Channel(path, Hello(None))
+    connection = PoolConnection(path, Hello(None))
     try:
-        report = channel.send(Stats()).result(timeout_s)
+        report = connection.wait(connection.send(Stats()), timeout_s)
     finally:
-        channel.close("done")
+        connection.close("done")
     if not isinstance(report, Report):
-        raise PoolError(f"the pool (pid {channel.peer.pid}) does not answer; `kvplug stop` ends it")
+        raise PoolError(
+            f"the pool (pid {connection.pool_pid}) does not answer; `kvplug stop` ends it"
+        )
     return report.stats
 
 
 def stop_pool(path: Path, timeout_s: float = _TIMEOUT_S) -> bool:
     """End the pool, even a frozen one or one of another version. False if none was running."""
     try:
-        channel = Channel(path, Hello(None))
+        connection = PoolConnection(path, Hello(None))
     except NoPool:
         return False
     with contextlib.ExitStack() as stack:
-        stack.callback(channel.close, "done")
+        stack.callback(connection.close, "done")
         try:
-            process = pidfd_open(channel.peer.pid)
+            process = pidfd_open(connection.pool_pid)
             stack.callback(os.close, process)
         except OSError:  # It runs in another container.
             process = None
         try:
-            asked = channel.send(Stop()).result(timeout_s) is not None
+            asked = connection.wait(connection.send(Stop()), timeout_s) is not None
         except PoolError:
             asked = False
         if process is None:
@@ -58,6 +60,6 @@ def stop_pool(path: Path, timeout_s: float = _TIMEOUT_S) -> bool:
         ):
             if not select.select([process], [], [], patience_s)[0]:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(channel.peer.pid, ending)
+                    os.kill(connection.pool_pid, ending)
         select.select([process], [], [], timeout_s)
     return True

@@ -1,6 +1,7 @@
-"""One connection to a pool, from the client's side. Once lost, it stays lost."""
+"""One connection to a pool. Once lost, it stays lost: `PoolClient` opens another.
 
-from __future__ import annotations
+Nothing runs in the background. Futures complete while the owner calls `exchange` or `wait`.
+"""
 
 import contextlib
 import itertools
@@ -11,78 +12,59 @@ import socket
 import threading
 import time
 import weakref
+from array import array
 from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
-import msgspec
-
 from vllm_kvplug.errors import ConfigError, PoolError
-from vllm_kvplug.prefix.queries import Message
-from vllm_kvplug.rpc.frames import Wire, peer_of
+from vllm_kvplug.rpc.endpoint import peer_credentials, receive_with_fds
+from vllm_kvplug.rpc.frames import Codec, FrameError, VersionError, decode
 from vllm_kvplug.rpc.lifeline import Lifeline
 from vllm_kvplug.rpc.protocol import (
+    MAX_MESSAGE_BYTES,
     NO_LEASE,
+    PROTOCOL_VERSION,
     Commit,
     Granted,
     Hello,
     Refused,
     Release,
     Reply,
+    Request,
     Welcome,
 )
-from vllm_kvplug.shm.limits import MAX_MESSAGE_BYTES
 from vllm_kvplug.shm.memory import PoolMemory, share_memory
 
-_decode = msgspec.msgpack.Decoder(Reply).decode
+_REQUESTS, _REPLIES = Codec(PROTOCOL_VERSION, MAX_MESSAGE_BYTES), Codec(PROTOCOL_VERSION)
 
 
 class NoPool(PoolError):
     """Nothing listens on the socket."""
 
 
-class Pending:
-    """A request on its way."""
-
-    def __init__(self, channel: Channel | None, due_at: float, error: PoolError | None = None):
-        self.due_at = due_at
-        self.reply: Reply | None = None
-        self.error = error
-        self.cancelled = False
-        self._channel = channel
-
-    def result(self, timeout_s: float = 0.0) -> Reply | None:
-        """The reply, or None if it has not come in time. `PoolError` if it never will."""
-        if self._channel and self.reply is None and self.error is None:
-            self._channel.wait(self, timeout_s)
-        if self.error is not None:
-            # A fresh one: a kept error's traceback would keep its callers' memory mapped.
-            raise PoolError(str(self.error))
-        return self.reply
-
-    def cancel(self) -> None:
-        """Give up on the reply. A lease that it carries is released."""
-        if self._channel and not self.cancelled and isinstance(self.reply, Granted):
-            self._channel.send(Release(self.reply.lease))
-        self.cancelled, self.error = True, PoolError("the request was cancelled")
+class WrongVersion(PoolError):
+    """The pool speaks another protocol version."""
 
 
-class Channel:
+class PoolConnection:
     """Connects and greets without blocking. Requests may follow at once."""
 
     def __init__(self, path: Path, hello: Hello, due_at: float = math.inf) -> None:
-        self._wire = Wire(_connect(path))
-        self.peer = peer_of(self._wire.socket)
+        self._socket = _connect(path)
+        self.pool_pid = peer_credentials(self._socket).pid
         self.error: PoolError | None = None
         self.welcome: Welcome | None = None
         self.memory: PoolMemory | None = None
         self._lifeline = _lifeline_for(hello)
         self._leases: set[int] = set()
+        self._unsent, self._received = bytearray(), bytearray()
         self._fds: list[int] = []
         self._request_ids = itertools.count(1)
-        self._pending: dict[int, Pending] = {}
+        self._pending: dict[int, tuple[Future[Reply], float]] = {}
         self._poll = select.poll()
         self._pid = os.getpid()
-        _channels.add(self)
+        _connections.add(self)
         self.greeting = self.send(hello, due_at, self._lifeline.fds)
 
     def __del__(self) -> None:
@@ -92,59 +74,70 @@ class Channel:
     @property
     def overdue_s(self) -> float:
         """How late the oldest request with a deadline is. Negative if it is not late."""
-        deadlines = (p.due_at for p in self._pending.values() if p.due_at < math.inf)
+        deadlines = (due_at for _, due_at in self._pending.values() if due_at < math.inf)
         return time.monotonic() - next(deadlines, math.inf)
 
     @property
     def stalled(self) -> bool:
         """Whether a request is overdue, or unsent ones are piling up."""
-        return self.overdue_s >= 0 or len(self._wire.unsent) > MAX_MESSAGE_BYTES
+        return self.overdue_s >= 0 or len(self._unsent) > MAX_MESSAGE_BYTES
 
     @property
     def may_be_copying(self) -> bool:
-        """Whether the client has both the pool's memory and a lease for slots in it."""
+        """Whether the client has both the pool's memory and a lease on slots in it."""
         return self.memory is not None and bool(self._leases)
 
-    def send(self, request: Message, due_at: float = math.inf, fds: Sequence[int] = ()) -> Pending:
+    def send(
+        self, request: Request, due_at: float = math.inf, fds: Sequence[int] = ()
+    ) -> Future[Reply]:
         if self.error is not None:
-            return Pending(None, due_at, self.error)
+            return failed(self.error)
         if isinstance(request, Commit | Release):
             self._leases.discard(request.lease)
-        request_id, queued_bytes = next(self._request_ids), len(self._wire.unsent)
-        if (body_bytes := self._wire.put(request_id, request)) > MAX_MESSAGE_BYTES:
-            del self._wire.unsent[queued_bytes:]
-            reason = f"{body_bytes:,} bytes in a message: the limit is {MAX_MESSAGE_BYTES:,}"
-            return Pending(None, due_at, PoolError(reason))
-        pending = self._pending[request_id] = Pending(self, due_at)
+        try:
+            self._unsent += _REQUESTS.encode(request, request_id := next(self._request_ids))
+        except FrameError as error:
+            return failed(PoolError(str(error)))
+        future = Future[Reply]()
+        self._pending[request_id] = future, due_at
         self._flush(fds)
-        return pending
+        return future
 
-    def wait(self, pending: Pending, timeout_s: float) -> None:
+    def wait(self, future: Future[Reply], timeout_s: float) -> Reply | None:
+        """The reply, or None if it has not come in time. `PoolError` if it never will."""
         deadline = time.monotonic() + timeout_s
-        while pending.reply is None and pending.error is None:
+        while not future.done():
             left_s = max(deadline - time.monotonic(), 0)
             self.exchange(left_s)
             if not left_s:
-                return
+                break
+        return reply_of(future)
+
+    def cancel(self, future: Future[Reply]) -> None:
+        """Give up on a reply. If it carries a lease, now or later, the lease is released."""
+        self.exchange()
+        if not future.cancel() and not future.exception():
+            self._release(future.result())
 
     def exchange(self, timeout_s: float = 0.0) -> None:
         """Send what is queued and take the replies that have come, waiting for either."""
         if self.error is not None:
             return
-        events = select.POLLIN | (select.POLLOUT if self._wire.unsent else 0)
-        self._poll.register(self._wire.socket, events)
+        self._poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
         if not self._poll.poll(min(timeout_s, 3600) * 1000):
             return
         self._flush()
         try:
-            while self._wire.receive(None if self.welcome else self._fds):
-                while frame := self._wire.take():
-                    self._deliver(frame[0], _decode(frame[1]))
-                if not self._pending:
-                    break
+            self._receive()
+            while self._pending:
+                self._receive()
+        except BlockingIOError:
+            pass
         except PoolError as error:
             self._fail(error.with_traceback(None))
-        except (OSError, ValueError, msgspec.DecodeError) as error:
+        except VersionError as error:
+            self._fail(WrongVersion(str(error)))
+        except (OSError, ValueError) as error:
             self.close(f"the connection to the pool was lost: {error}")
 
     def close(self, reason: str) -> None:
@@ -152,8 +145,21 @@ class Channel:
         self._fail(PoolError(reason))
 
     def _flush(self, fds: Sequence[int] = ()) -> None:
-        with contextlib.suppress(OSError):  # Reading tells why, perhaps in the pool's own words.
-            self._wire.flush(fds)
+        """Send what the socket will take now, with `fds` attached to the first byte."""
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
+        with contextlib.suppress(OSError):  # It is full, or lost: the next read says why.
+            while self._unsent:
+                sent_bytes = self._socket.sendmsg([self._unsent], rights, socket.MSG_NOSIGNAL)
+                del self._unsent[:sent_bytes], rights[:]
+
+    def _receive(self) -> None:
+        data, fds = receive_with_fds(self._socket)
+        self._fds += fds
+        if not data:
+            raise ConnectionResetError("closed by the other end")
+        self._received += data
+        while frame := _REPLIES.take(self._received):
+            self._deliver(frame[0], decode(frame[1], Reply))
 
     def _deliver(self, request_id: int, reply: Reply) -> None:
         if isinstance(reply, Refused) and (request_id == 0 or self.welcome is None):
@@ -162,41 +168,61 @@ class Channel:
             self.welcome = reply
             if self._fds:
                 self.memory = share_memory(self._fds.pop())
-                _unmap_at_hang_up(self, self._wire.socket.dup())
-        pending = self._pending.pop(request_id, None)
-        if pending is None:
+                _unmap_at_hang_up(self, self._socket.dup())
+        if request_id not in self._pending:
             raise PoolError("the pool answered a request that was never sent")
+        future, _ = self._pending.pop(request_id)
         if isinstance(reply, Granted) and reply.lease != NO_LEASE:
             self._leases.add(reply.lease)
-        if isinstance(reply, Refused):
-            pending.error = PoolError(f"the pool refused a request: {reply.reason}")
-        elif not pending.cancelled:
-            pending.reply = reply
-        elif isinstance(reply, Granted):
+        if future.cancelled():
+            self._release(reply)
+        elif isinstance(reply, Refused):
+            future.set_exception(PoolError(f"the pool refused a request: {reply.reason}"))
+        else:
+            future.set_result(reply)
+
+    def _release(self, reply: Reply) -> None:
+        if isinstance(reply, Granted) and reply.lease in self._leases:
             self.send(Release(reply.lease))
 
     def _fail(self, error: PoolError) -> None:
         if self.error is not None:
             return
         self.error, self.memory = error, None
-        for pending in self._pending.values():
-            pending.error = error
-        self._pending.clear()
+        while self._pending:
+            future, _ = self._pending.popitem()[1]
+            if not future.cancelled():
+                future.set_exception(error)
         while self._fds:
             os.close(self._fds.pop())
         if self._pid == os.getpid():
             self._lifeline.signal_done()
             with contextlib.suppress(OSError):
-                self._wire.socket.shutdown(socket.SHUT_RDWR)
+                self._socket.shutdown(socket.SHUT_RDWR)
         self._lifeline.close()
-        self._wire.socket.close()
+        self._socket.close()
+
+
+def failed(error: PoolError) -> Future[Reply]:
+    future = Future[Reply]()
+    future.set_exception(error)
+    return future
+
+
+def reply_of(future: Future[Reply]) -> Reply | None:
+    if not future.done():
+        return None
+    if error := "the request was cancelled" if future.cancelled() else future.exception():
+        # Raise a copy. A traceback on the stored error would keep its callers' memory mapped.
+        raise PoolError(str(error))
+    return future.result()
 
 
 def _connect(path: Path) -> socket.socket:
     connected = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         connected.connect(str(path))
-        if peer_of(connected).uid != os.geteuid():
+        if peer_credentials(connected).uid != os.geteuid():
             raise PermissionError
     except OSError as error:
         connected.close()
@@ -216,17 +242,17 @@ def _lifeline_for(hello: Hello) -> Lifeline:
         raise PoolError(f"cannot connect to the pool: {error}") from None
 
 
-def _unmap_at_hang_up(channel: Channel, copy: socket.socket) -> None:
+def _unmap_at_hang_up(connection: PoolConnection, copy: socket.socket) -> None:
     """Let go of a dead pool's memory even while the client is idle."""
-    reference = weakref.ref(channel)
+    reference = weakref.ref(connection)
 
     def wait() -> None:
         with copy:
             poll = select.poll()
             poll.register(copy, select.POLLRDHUP)
             poll.poll()
-        if (channel := reference()) is not None:
-            channel.memory = None
+        if (connection := reference()) is not None:
+            connection.memory = None
 
     _copies.add(copy)
     threading.Thread(target=wait, name="kvplug-unmap", daemon=True).start()
@@ -234,12 +260,13 @@ def _unmap_at_hang_up(channel: Channel, copy: socket.socket) -> None:
 
 def _close_in_child() -> None:
     """A forked child must not keep its parent's leases alive."""
-    for channel in list(_channels):
-        channel.close("the connection belongs to the parent process")
+    for connection in list(_connections):
+        connection._pending.clear()  # Another thread may have held a future's lock at the fork.
+        connection.close("the connection belongs to the parent process")
     for copy in list(_copies):
         copy.close()
 
 
-_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+_connections: weakref.WeakSet[PoolConnection] = weakref.WeakSet()
 _copies: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_close_in_child)

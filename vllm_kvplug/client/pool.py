@@ -1,28 +1,34 @@
-"""An engine's way to the pool. It starts the pool, never waits long for it, and finds it again."""
+"""An engine's client of the pool. It starts the pool, never waits long for it, and reconnects."""
 
 import contextlib
 import logging
+import math
 import threading
 import time
+from concurrent.futures import Future
 
-from vllm_kvplug.client.connection import Channel, NoPool, Pending
-from vllm_kvplug.client.launch import launch, storage_digest
+from vllm_kvplug.backoff import Backoff
+from vllm_kvplug.client.connection import NoPool, PoolConnection, WrongVersion, failed, reply_of
+from vllm_kvplug.client.launch import launch
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import ConfigError, KVPlugError, PoolError
 from vllm_kvplug.prefix.entries import Scope
-from vllm_kvplug.prefix.queries import Message
-from vllm_kvplug.rpc.frames import VersionError
-from vllm_kvplug.rpc.protocol import Commit, Hello, Release, Reply, Welcome
-from vllm_kvplug.shm.checks import check_scope
+from vllm_kvplug.rpc.protocol import (
+    Commit,
+    Hello,
+    Release,
+    Reply,
+    Request,
+    Welcome,
+    check_scope,
+    storage_digest,
+)
 from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory
 from vllm_kvplug.sizes import format_size
-
-__all__ = ["Pending", "PoolClient"]
 
 logger = logging.getLogger(__name__)
 
 _RETRY_S = 0.25
-_MAX_RELAUNCH_S = 60.0
 _GREETING_S = 10.0
 _STALL_S = 1.0
 """A reply that is this long overdue counts as lost, and its connection is replaced."""
@@ -40,17 +46,18 @@ class PoolClient:
     def __init__(self, settings: Settings, scope: Scope | None, *, map_memory: bool = False):
         self._settings = settings
         self._hello = Hello(scope, map_memory)
-        self._channel: Channel | None = None
+        self._connection: PoolConnection | None = None
         self._fault: PoolError | None = None
         self._closed = False
         self._retry_at = self._relaunch_at = 0.0
-        self._relaunch_s = 1.0
-        self._stall_s = _STALL_S
+        self._relaunches = Backoff(1.0, 60.0)
+        # Without a back-off, new connections would fill a frozen pool's backlog.
+        self._stalls = Backoff(_STALL_S, math.inf)
 
     @property
     def memory(self) -> PoolMemory:
         """What the last reply's extents refer to. `PoolError` if that connection is lost."""
-        memory = self._channel.memory if self._channel else None
+        memory = self._connection.memory if self._connection else None
         if memory is None:
             raise PoolError("the pool's memory is not mapped")
         return memory
@@ -68,15 +75,15 @@ class PoolClient:
             raise ConfigError(f"the pool cannot hold this model: {error}") from None
         try:
             try:
-                channel = self._open(self._settings.pool_timeout)
+                connection = self._open(self._settings.pool_timeout)
             except NoPool:
                 if not self._settings.autostart:
                     raise
                 launch(self._settings)
-                channel = self._open(self._settings.pool_timeout)
-            welcome = channel.greeting.result(max(self._settings.pool_timeout, _GREETING_S))
+                connection = self._open(self._settings.pool_timeout)
+            welcome = self.wait(connection.greeting, max(self._settings.pool_timeout, _GREETING_S))
         except PoolError as error:
-            if self._channel and isinstance(self._channel.error, VersionError):
+            if self._connection and isinstance(self._connection.error, WrongVersion):
                 raise ConfigError(f"{str(self._settings.socket)!r}: {error}") from None
             self._note_fault(error)
             return
@@ -85,62 +92,73 @@ class PoolClient:
         else:
             self._note_fault(PoolError("the pool does not answer"))
 
-    def send(self, request: Message) -> Pending:
-        """Never blocks and never raises: a fault is in the result."""
-        wait_s: float = max(0.0, getattr(request, "wait_s", 0.0))
+    def send(self, request: Request) -> Future[Reply]:
+        """Never blocks and never raises. Read the future with `wait`, and end it with `cancel`."""
         try:
-            channel = self._usable_channel(ends_lease=isinstance(request, Commit | Release))
+            connection = self._usable_connection(ends_lease=isinstance(request, Commit | Release))
         except KVPlugError as error:
-            return Pending(None, 0.0, self._note_fault(error))
-        return channel.send(request, time.monotonic() + self._settings.pool_timeout + wait_s)
+            return failed(self._note_fault(error))
+        return connection.send(request, time.monotonic() + self._timeout_s(request))
 
-    def call(self, request: Message, timeout_s: float | None = None) -> Reply:
+    def wait(self, future: Future[Reply], timeout_s: float = 0.0) -> Reply | None:
+        """The reply, or None if it has not come in time. `PoolError` if it never will."""
+        return self._connection.wait(future, timeout_s) if self._connection else reply_of(future)
+
+    def cancel(self, future: Future[Reply]) -> None:
+        """Give up on a reply. If it carries a lease, now or later, the lease is released."""
+        if self._connection:
+            self._connection.cancel(future)
+
+    def call(self, request: Request, timeout_s: float | None = None) -> Reply:
         """The reply, within `timeout_s`: by default `pool_timeout`, plus a query's `wait_s`."""
-        pending = self.send(request)
-        if timeout_s is None:
-            timeout_s = max(pending.due_at - time.monotonic(), 0.0)
-        if (reply := pending.result(timeout_s)) is not None:
+        timeout_s = self._timeout_s(request) if timeout_s is None else timeout_s
+        if (reply := self.wait(self.send(request), timeout_s)) is not None:
             return reply
         reason = f"the pool did not answer within {timeout_s:.2g} s"
-        self._replace_channel(reason)
+        self._replace_connection(reason)
         raise PoolError(str(self._note_fault(PoolError(reason))))
 
     def close(self) -> None:
         self._closed = True
-        if self._channel:
-            self._channel.close("the client is closed")
+        if self._connection:
+            self._connection.close("the client is closed")
 
-    def _open(self, patience_s: float) -> Channel:
-        self._channel = Channel(self._settings.socket, self._hello, time.monotonic() + patience_s)
-        return self._channel
+    def _timeout_s(self, request: Request) -> float:
+        return self._settings.pool_timeout + max(0.0, getattr(request, "wait_s", 0.0))
 
-    def _replace_channel(self, reason: str) -> None:
-        """The new connection is stalled from the start, so all fails fast until its welcome."""
-        if self._channel:
-            self._channel.close(reason)
+    def _open(self, patience_s: float) -> PoolConnection:
+        self._connection = PoolConnection(
+            self._settings.socket, self._hello, time.monotonic() + patience_s
+        )
+        return self._connection
+
+    def _replace_connection(self, reason: str) -> None:
+        """The new connection starts out overdue, so requests fail fast until the pool answers."""
+        if self._connection:
+            self._connection.close(reason)
         with contextlib.suppress(KVPlugError):
             self._open(patience_s=0.0)
 
-    def _usable_channel(self, ends_lease: bool) -> Channel:
+    def _usable_connection(self, ends_lease: bool) -> PoolConnection:
         if self._closed:
             raise PoolError("the client is closed")
-        if channel := self._channel:
-            channel.exchange()
-        if channel is None or channel.error is not None:
-            if channel and channel.error:
-                self._note_fault(channel.error)
-            channel = self._reconnect()
-        if channel.stalled and not (ends_lease and channel.welcome):
-            if channel.overdue_s >= self._stall_s and not channel.may_be_copying:
-                self._stall_s *= 2  # Or the connections would fill a frozen pool's backlog.
-                self._replace_channel("the pool does not answer")
+        if connection := self._connection:
+            connection.exchange()
+        if connection is None or connection.error is not None:
+            if connection and connection.error:
+                self._note_fault(connection.error)
+            connection = self._reconnect()
+        if connection.stalled and not (ends_lease and connection.welcome):
+            if connection.overdue_s >= self._stalls.delay_s and not connection.may_be_copying:
+                self._stalls.take_delay_s()
+                self._replace_connection("the pool does not answer")
             raise PoolError("the pool does not answer")
-        if channel.welcome and not channel.stalled:
-            self._stall_s = _STALL_S
+        if connection.welcome and not connection.stalled:
+            self._stalls.reset()
             self._note_recovery()
-        return channel
+        return connection
 
-    def _reconnect(self) -> Channel:
+    def _reconnect(self) -> PoolConnection:
         now = time.monotonic()
         if now < self._retry_at:
             raise PoolError(str(self._fault))
@@ -149,19 +167,19 @@ class PoolClient:
             return self._open(self._settings.pool_timeout)
         except NoPool:
             if self._settings.autostart and now >= self._relaunch_at:
-                self._relaunch_at = float("inf")
+                self._relaunch_at = math.inf
                 threading.Thread(target=self._relaunch, name="kvplug-launch", daemon=True).start()
             raise
 
     def _relaunch(self) -> None:
         try:
             launch(self._settings)
-            self._retry_at, self._relaunch_s = 0.0, 1.0
+            self._retry_at = 0.0
+            self._relaunches.reset()
         except ConfigError as error:
             logger.warning("kvplug: %s", error)
-            self._relaunch_s = min(2 * self._relaunch_s, _MAX_RELAUNCH_S)
         finally:
-            self._relaunch_at = time.monotonic() + self._relaunch_s
+            self._relaunch_at = time.monotonic() + self._relaunches.take_delay_s()
 
     def _note_fault(self, error: KVPlugError) -> PoolError:
         if self._fault is None and not self._closed:
@@ -178,7 +196,7 @@ class PoolClient:
         settings, differences = self._settings, []
         if settings.pool_size and abs(settings.pool_size - welcome.size_bytes) >= PAGE_BYTES:
             differences.append(f"a pool_size of {format_size(welcome.size_bytes)}")
-        if settings.storage and storage_digest(settings) != welcome.storage_digest:
+        if settings.storage and storage_digest(settings.storage) != welcome.storage_digest:
             differences.append("other storage")
         message = (
             f"the pool on {str(settings.socket)!r} already runs with {' and '.join(differences)}"

@@ -1,41 +1,44 @@
-"""The socket in front of a pool. All of it, and the index, runs on one asyncio thread."""
+"""The socket in front of a pool. It runs on one asyncio thread, with the index."""
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import cast
 
-import msgspec
-
+from vllm_kvplug.daemon import limits
+from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.prefix.queries import Fetch, Find, Match, Message, Query
-from vllm_kvplug.rpc.frames import Wire, peer_of
+from vllm_kvplug.prefix.queries import Query
+from vllm_kvplug.rpc.endpoint import peer_credentials, receive_with_fds
+from vllm_kvplug.rpc.frames import Codec, FrameError, decode
 from vllm_kvplug.rpc.lifeline import Lifeline
-from vllm_kvplug.rpc.protocol import Done, Hello, Refused, Report, Request, Stats, Stop, Welcome
-from vllm_kvplug.shm import limits
-from vllm_kvplug.shm.checks import check_request
+from vllm_kvplug.rpc.protocol import (
+    MAX_MESSAGE_BYTES,
+    PROTOCOL_VERSION,
+    Done,
+    Hello,
+    Refused,
+    Reply,
+    Report,
+    Request,
+    Stats,
+    Stop,
+    Welcome,
+)
 from vllm_kvplug.shm.memory import PoolMemory
-from vllm_kvplug.shm.pool import Pool, Session
+from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.stats import Latency, PoolStats
+from vllm_kvplug.storage.manager import TierManager
+from vllm_kvplug.storage.tasks import spawn
 
 logger = logging.getLogger(__name__)
-_decode = msgspec.msgpack.Decoder(Request).decode
 
-
-class Tiers(Protocol):
-    """What stands between the server and a session when the pool has storage."""
-
-    async def ask(self, session: Session, query: Query) -> Message:
-        """Answer a well-formed query within its `wait_s`. The session may close meanwhile."""
-
-    def stats(self) -> dict[str, dict[str, int | float]]:
-        """Each tier's figures, by its name."""
+_REQUESTS, _REPLIES = Codec(PROTOCOL_VERSION, MAX_MESSAGE_BYTES), Codec(PROTOCOL_VERSION)
 
 
 class Server:
@@ -47,234 +50,203 @@ class Server:
         pool: Pool,
         memory: PoolMemory,
         storage_digest: bytes,
-        tiers: Tiers | None = None,
+        tiers: TierManager | None = None,
         idle_exit_s: float | None = None,
     ) -> None:
-        self.pool = pool
-        self.memory = memory
-        self.tiers = tiers
+        self.pool, self.memory, self.tiers = pool, memory, tiers
         self.welcome = Welcome(memory.size_bytes, storage_digest)
         self.stopping = asyncio.Event()
-        self.connections: set[Connection] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._connections: dict[Connection, asyncio.Task[None]] = {}
         self._latencies: defaultdict[str, Latency] = defaultdict(Latency)
-        self._listener = listener
-        self._loop = asyncio.get_running_loop()
         self._started_at = time.monotonic()
         self._idle_exit_s = idle_exit_s
         self._idle_timer: asyncio.TimerHandle | None = None
         self._advised = False
-        listener.setblocking(False)
-        self._loop.add_reader(listener, self._accept)
-        self.clients_changed()
+        self._accepting = spawn(self._accept(listener))
+        self.restart_idle_timer()
 
     def stats(self) -> PoolStats:
         stats = self.pool.stats()
         stats.pid = os.getpid()
         stats.uptime_seconds = time.monotonic() - self._started_at
-        stats.clients = sum(connection.session is not None for connection in self.connections)
+        stats.clients = sum(connection.handler is not None for connection in self._connections)
         stats.latencies = dict(self._latencies)
         stats.tiers = self.tiers.stats() if self.tiers else {}
         return stats
 
-    def answered(self, kind: str, seconds: float) -> None:
-        self._latencies[kind].add(seconds)
-        if not self._advised and (advice := self.pool.store.counters.advice()):
+    def count_answer(self, request: Request, started_at: float) -> None:
+        self._latencies[type(request).__name__.lower()].add(time.perf_counter() - started_at)
+        if not self._advised and (advice := self.pool.counters.advice()):
             self._advised = True
             logger.warning("%s", advice)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run `work` to its end, even if the connection that began it is gone."""
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    def clients_changed(self) -> None:
+    def restart_idle_timer(self) -> None:
+        """A pool that an engine started exits once it has had no client for a while."""
         if self._idle_timer:
             self._idle_timer.cancel()
-        if self._idle_exit_s and not any(connection.session for connection in self.connections):
-            self._idle_timer = self._loop.call_later(self._idle_exit_s, self.stopping.set)
+        if self._idle_exit_s and not any(connection.handler for connection in self._connections):
+            loop = asyncio.get_running_loop()
+            self._idle_timer = loop.call_later(self._idle_exit_s, self.stopping.set)
 
     def close(self) -> None:
         """Stop serving. Leases are left as they are, since their clients may still be copying."""
-        self._loop.remove_reader(self._listener)
-        for connection in list(self.connections):
-            connection.hang_up()
+        for task in (self._accepting, *self._connections.values()):
+            task.cancel()
 
-    def _accept(self) -> None:
-        try:
-            connected, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError as error:  # Out of descriptors: the listener stays readable, so rest.
-            logger.warning("cannot accept a connection: %s", error)
-            self._loop.remove_reader(self._listener)
-            self._loop.call_later(1, self._loop.add_reader, self._listener, self._accept)
-            return
-        connection = Connection(self, Wire(connected))
-        if peer_of(connected).uid != os.geteuid():
-            connection.turn_away("the pool belongs to another user")
-        elif len(self.connections) > limits.MAX_CONNECTIONS:
-            connection.turn_away(
-                f"the pool has its limit of {limits.MAX_CONNECTIONS:,} connections"
-            )
+    async def _accept(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        while True:
+            try:
+                connected, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError as error:  # Such as running out of descriptors.
+                logger.warning("cannot accept a connection: %s", error)
+                await asyncio.sleep(1)
+                continue
+            connection = Connection(self, connected)
+            if peer_credentials(connected).uid != os.geteuid():
+                connection.turn_away("the pool belongs to another user")
+            elif len(self._connections) >= limits.MAX_CONNECTIONS:
+                connection.turn_away(f"it has its limit of {limits.MAX_CONNECTIONS:,} connections")
+            else:
+                self._connections[connection] = spawn(self._serve(connection))
+
+    async def _serve(self, connection: "Connection") -> None:
+        await connection.serve()
+        del self._connections[connection]
+        if connection.handler:
+            self.restart_idle_timer()
+        await connection.end_leases()
 
 
-class Connection:
-    """One client. Only the client ends its session: until then, it may be writing to its slots."""
+class Connection(asyncio.Protocol):
+    """One client. The pool never hangs up on it, since it may be writing to its slots."""
 
-    def __init__(self, server: Server, wire: Wire) -> None:
-        self.session: Session | None = None
-        self._server = server
-        self._wire = wire
-        self._fd = wire.socket.fileno()
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, server: Server, connected: socket.socket) -> None:
+        self.handler: RequestHandler | None = None
+        self._server, self._socket = server, connected
+        self._hello: Hello | None = None
         self._lifeline = Lifeline([])
-        self._greeted = self._has_memory = self._garbled = self._blocked = False
-        self._waiting_requests = 0
-        server.connections.add(self)
-        self._loop.add_reader(self._fd, self._read)
+        self._received = bytearray()
+        self._lost = asyncio.Event()
+        self._out_of_sync = False
+        self._waiting_queries = 0
 
     def turn_away(self, reason: str) -> None:
-        self._send(0, Refused(reason))
-        self._close()
+        with self._socket, contextlib.suppress(OSError):
+            self._socket.send(_REPLIES.encode(Refused(reason)))
 
-    def hang_up(self) -> None:
-        if self in self._server.connections:
-            self._server.connections.remove(self)
-            self._loop.remove_reader(self._fd)
-            self._loop.remove_writer(self._fd)
-            self._wire.socket.close()
+    async def serve(self) -> None:
+        """Until the client hangs up. Transports drop descriptors, so the first read is our own."""
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._socket, readable.set)
+        await readable.wait()
+        loop.remove_reader(self._socket)
+        with contextlib.suppress(OSError):  # The transport will find the connection lost.
+            data, self._lifeline.fds = receive_with_fds(self._socket)
+            self._received += data
+        transport, _ = await loop.connect_accepted_socket(lambda: self, self._socket)
+        try:
+            await self._lost.wait()
+        finally:
+            transport.abort()
 
-    def _close(self) -> None:
-        self.hang_up()
-        if self.session:
-            self._server.clients_changed()
-            self.session.release_pins()
-            if self.session.leases and self._has_memory:
-                self._server.spawn(self._close_when_writes_end(self.session))
-                return
-            self.session.close()
+    async def end_leases(self) -> None:
+        if self.handler:
+            self.handler.release_pins()
+            if self.handler.leases and self._hello and self._hello.wants_memory:
+                await self._lifeline.writes_ended()
+            self.handler.close()
         self._lifeline.close()
 
-    async def _close_when_writes_end(self, session: Session) -> None:
-        await self._lifeline.writes_ended()
-        self._lifeline.close()
-        session.close()
+    # asyncio calls these.
 
-    def _read(self) -> None:
-        fds = self._lifeline.fds
-        try:
-            self._wire.receive(None if self._greeted or fds else fds)
-        except OSError:
-            self._close()
-        else:
-            self._serve()
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(limits.MAX_UNREAD_BYTES)
+        self.data_received(b"")
 
-    def _serve(self) -> None:
-        while not self._garbled and self in self._server.connections:
-            if len(self._wire.unsent) > limits.MAX_UNREAD_BYTES:
-                self._loop.remove_reader(self._fd)
-                return
-            try:
-                frame = self._wire.take(limits.MAX_MESSAGE_BYTES)
-            except PoolError as error:
-                self._garbled = True
-                self._refuse(0, str(error))
-                break
-            if frame is None:
-                return
-            self._dispatch(*frame)
-        self._wire.discard_received()
-
-    def _dispatch(self, request_id: int, body: bytearray) -> None:
-        started_at = time.perf_counter()
-        try:
-            request = _decode(body)
-        except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            self._refuse(request_id, f"malformed request: {str(error)[:200]!a}")
+    def data_received(self, data: bytes) -> None:
+        if self._out_of_sync:
             return
-        reply = functools.partial(self._reply, request_id, type(request).__name__, started_at)
-        with self._refusing_on_failure(request_id, request):
-            self._handle(request_id, request, reply)
-
-    @contextlib.contextmanager
-    def _refusing_on_failure(self, request_id: int, request: Request) -> Iterator[None]:
-        """Every request is handled inside this, so that none goes without a reply."""
+        self._received += data
         try:
-            yield
-        except PoolError as error:
-            self._refuse(request_id, str(error))
-        except Exception:
-            logger.exception("a %s request failed", type(request).__name__)
-            self._refuse(request_id, "the pool failed on this request; see its log")
+            while self._transport.is_reading() and (frame := _REQUESTS.take(self._received)):
+                with self._refusing_on_failure(frame[0]):
+                    self._handle(frame[0], decode(frame[1], Request))
+        except FrameError as error:  # After a bad header, the next frame cannot be found.
+            self._out_of_sync = True
+            self._refuse(0, str(error))
 
-    def _handle(self, request_id: int, request: Request, reply: Callable[[Message], None]) -> None:
-        server = self._server
-        if isinstance(request, Hello) == self._greeted:
+    def pause_writing(self) -> None:
+        self._transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._transport.resume_reading()
+        self.data_received(b"")
+
+    def eof_received(self) -> None:
+        self._lost.set()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._lost.set()
+
+    def _handle(self, request_id: int, request: Request) -> None:
+        server, started_at = self._server, time.perf_counter()
+        if isinstance(request, Hello) == bool(self._hello):
             raise PoolError("a connection starts with one Hello")
         if isinstance(request, Hello):
-            if request.scope is not None:
-                self.session = server.pool.connect(request.scope)
-                server.clients_changed()
-            self._greeted, self._has_memory = True, request.wants_memory
-            self._send(request_id, server.welcome, [server.memory.fd] if self._has_memory else [])
+            self._greet(request_id, request)
         elif isinstance(request, Stats):
             self._send(request_id, Report(server.stats()))
         elif isinstance(request, Stop):
             self._send(request_id, Done())
             server.stopping.set()
-        elif self.session is None:
+        elif self.handler is None:
             raise PoolError("this connection has no scope")
-        elif server.tiers and isinstance(request, Match | Find | Fetch) and request.wait_s > 0:
-            if self._waiting_requests >= limits.MAX_WAITING_REQUESTS:
-                raise PoolError(
-                    f"{self._waiting_requests:,} lookups are waiting: that is the limit"
-                )
-            check_request(self.session.scope, request)
-            self._waiting_requests += 1
-            server.spawn(self._ask_tiers(server.tiers, self.session, request_id, request, reply))
+        elif server.tiers and isinstance(request, Query) and request.wait_s > 0:
+            if self._waiting_queries >= limits.MAX_WAITING_REQUESTS:
+                raise PoolError(f"{self._waiting_queries:,} lookups are waiting: that is the limit")
+            self.handler.check(request)
+            self._waiting_queries += 1
+            spawn(self._ask_tiers(server.tiers, self.handler, request_id, request))
         else:
-            reply(self.session.handle(request))
+            self._send(request_id, self.handler.handle(request))
+            server.count_answer(request, started_at)
+
+    def _greet(self, request_id: int, hello: Hello) -> None:
+        server = self._server
+        if hello.scope is not None:
+            self.handler = RequestHandler(server.pool, hello.scope)
+            server.restart_idle_timer()
+        self._hello = hello
+        fds = [server.memory.fd] if hello.wants_memory else []
+        with contextlib.suppress(OSError):
+            socket.send_fds(self._socket, [_REPLIES.encode(server.welcome, request_id)], fds)
 
     async def _ask_tiers(
-        self,
-        tiers: Tiers,
-        session: Session,
-        request_id: int,
-        query: Query,
-        reply: Callable[[Message], None],
+        self, tiers: TierManager, handler: RequestHandler, request_id: int, query: Query
     ) -> None:
-        with self._refusing_on_failure(request_id, query):
-            reply(await tiers.ask(session, query))
-        self._waiting_requests -= 1
+        started_at = time.perf_counter()
+        with self._refusing_on_failure(request_id):
+            self._send(request_id, await tiers.answer(handler.scope, query))
+            self._server.count_answer(query, started_at)
+        self._waiting_queries -= 1
 
-    def _reply(self, request_id: int, kind: str, started_at: float, reply: Message) -> None:
-        self._server.answered(kind.lower(), time.perf_counter() - started_at)
-        self._send(request_id, reply)
+    @contextlib.contextmanager
+    def _refusing_on_failure(self, request_id: int) -> Iterator[None]:
+        """Every request is handled inside this, so that none goes without a reply."""
+        try:
+            yield
+        except (PoolError, FrameError) as error:
+            self._refuse(request_id, str(error))
+        except Exception:
+            logger.exception("a request failed")
+            self._refuse(request_id, "the pool failed on this request; see its log")
 
     def _refuse(self, request_id: int, reason: str) -> None:
-        self._server.pool.store.counters.refused_requests += 1
+        self._server.pool.counters.refused_requests += 1
         self._send(request_id, Refused(reason))
 
-    def _send(self, request_id: int, reply: Message, fds: Sequence[int] = ()) -> None:
-        if self in self._server.connections:
-            self._wire.put(request_id, reply)
-            self._flush(fds)
-            if self._wire.unsent and not self._blocked:
-                self._blocked = True
-                self._loop.add_writer(self._fd, self._drain)
-
-    def _flush(self, fds: Sequence[int] = ()) -> None:
-        try:
-            self._wire.flush(fds)
-        except OSError:  # The client is gone. Its last requests, then its end, are still to read.
-            self._wire.unsent.clear()
-
-    def _drain(self) -> None:
-        self._flush()
-        if not self._wire.unsent:
-            self._blocked = False
-            self._loop.remove_writer(self._fd)
-            self._loop.add_reader(self._fd, self._read)
-            self._serve()
+    def _send(self, request_id: int, reply: Reply) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(_REPLIES.encode(reply, request_id))

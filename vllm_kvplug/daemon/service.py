@@ -10,17 +10,17 @@ import socket
 import threading
 from collections.abc import Callable
 
-from vllm_kvplug.client.launch import storage_digest
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.daemon.headroom import SPARE_BYTES, available_bytes, choose_pool_bytes
-from vllm_kvplug.daemon.server import Server, Tiers
-from vllm_kvplug.rpc.endpoint import claim
-from vllm_kvplug.shm.limits import MAX_CONNECTIONS
+from vllm_kvplug.daemon.limits import MAX_CONNECTIONS
+from vllm_kvplug.daemon.server import Server
+from vllm_kvplug.daemon.socket_files import claim
+from vllm_kvplug.rpc.protocol import storage_digest
 from vllm_kvplug.shm.memory import PoolMemory, create_memory, populate_in_background
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.sizes import format_size
-from vllm_kvplug.storage.manager import open_tiering
-from vllm_kvplug.storage.peer.source import offer
+from vllm_kvplug.storage.manager import open_tiers
+from vllm_kvplug.storage.peer.source import serve_peers
 
 logger = logging.getLogger(__name__)
 
@@ -47,14 +47,16 @@ async def _serve(
     memory = create_memory(choose_pool_bytes(settings.pool_size, available_bytes()))
     pool = Pool(memory.size_bytes)
     async with contextlib.AsyncExitStack() as stack:
-        tiers: Tiers | None = None
+        tiers = None
         if settings.storage:
-            tiers = await stack.enter_async_context(open_tiering(settings.storage, pool, memory))
+            tiers = await stack.enter_async_context(open_tiers(settings.storage, pool, memory))
             populate_in_background(memory)
         if settings.listen:
-            await stack.enter_async_context(offer(pool, memory, settings.listen))
+            await stack.enter_async_context(serve_peers(pool, memory, settings.listen))
         listener.listen(MAX_CONNECTIONS)
-        server = Server(listener, pool, memory, storage_digest(settings), tiers, idle_exit_s)
+        server = Server(
+            listener, pool, memory, storage_digest(settings.storage), tiers, idle_exit_s
+        )
         stack.callback(server.close)
         if settings.metrics:
             from vllm_kvplug.daemon.metrics import serve_metrics
@@ -70,7 +72,7 @@ async def _serve(
 
 
 def _fill(memory: PoolMemory, pool: Pool, loop: asyncio.AbstractEventLoop) -> None:
-    """Back the memory with pages ahead of use. If they run short, make do with fewer."""
+    """Back the memory with pages ahead of use. If the host runs short, shrink the pool."""
     for offset in range(0, memory.size_bytes, _FILL_STEP_BYTES):
         step_bytes = min(_FILL_STEP_BYTES, memory.size_bytes - offset)
         with contextlib.suppress(OSError):
@@ -78,5 +80,5 @@ def _fill(memory: PoolMemory, pool: Pool, loop: asyncio.AbstractEventLoop) -> No
                 os.posix_fallocate(memory.fd, offset, step_bytes)
                 continue
         logger.warning("memory ran short, so the pool keeps to %s", format_size(offset))
-        loop.call_soon_threadsafe(pool.store.allocator.retire, offset)
+        loop.call_soon_threadsafe(pool.shrink_to, offset)
         return

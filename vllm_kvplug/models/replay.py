@@ -13,14 +13,13 @@ from vllm_kvplug.prefix import lookup
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
-from vllm_kvplug.prefix.queries import Message
 from vllm_kvplug.prefix.sampling import KindSampler
 from vllm_kvplug.prefix.shards import Schema, Shard
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.kinds import FullAttention
-from vllm_kvplug.rpc.protocol import Commit, Granted, Refused, Reserve
 from vllm_kvplug.shm.eviction import LeastRecentlyUsed
 from vllm_kvplug.shm.pool import Pool
+from vllm_kvplug.shm.session import Session
 from vllm_kvplug.shm.stats import CHUNK_HIT
 
 MAX_POOL_BYTES = 1 << 46
@@ -81,7 +80,7 @@ class _SimulatedEngine:
         self.needs_point = self._geometry.needs_point
         # Under speculation, a reply leaves a state only at the last block boundary that it crossed.
         self._end_step_tokens = (plan.flags.speculative_tokens and checkpoint_tokens) or 1
-        self._session = pool.connect(self._schema.scope("replay"))
+        self._session = Session(pool, self._schema.scope("replay"))
         self._parts = list(range(len(self._schema.shards)))
         self._root = derive_key("replay")
 
@@ -91,7 +90,9 @@ class _SimulatedEngine:
         if not tokens:
             return lookup.Hit()
         chain = Chain(self._root, tokens, geometry.chunk_tokens)
-        hit = lookup.run(lookup.look_up(chain, self._schema, 0, len(tokens) - 1), self._ask)
+        hit = lookup.run(
+            lookup.look_up(chain, self._schema, 0, len(tokens) - 1), self._session.answer
+        )
         if hit.point:
             self._sampler.record_hit(hit.point.kind, hit.point.key)
 
@@ -124,15 +125,7 @@ class _SimulatedEngine:
 
     def _store(self, chain: Chain, position: int, skip: int, points: dict[int, PointKind]) -> None:
         sized = [self._schema.point(chain.point_key(at), at, kind) for at, kind in points.items()]
-        granted = self._ask(Reserve(chain.keys(position), skip, sized, self._parts))
-        assert isinstance(granted, Granted)
-        self._ask(Commit(granted.lease))
-
-    def _ask(self, request: Message) -> Message:
-        reply = self._session.handle(request)
-        if isinstance(reply, Refused):
-            raise PoolError(reply.reason)
-        return reply
+        self._session.reserve(chain.keys(position), skip, sized, self._parts).commit()
 
 
 def _tokens(runs: Iterable[TokenRun]) -> "array[int]":

@@ -1,14 +1,27 @@
-"""What is stored: chunks and resume points, each made of one object a part."""
+"""What is stored: chunks and resume points, each made of one object per part.
+
+The limits on these types are checked when a pool decodes a message. docs/operations.md lists them.
+"""
 
 from enum import StrEnum
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.keys import KEY_BYTES, Key
 
+MAX_KEYS = 1 << 17
+"""Per request. A prompt of 10M tokens in chunks of 256 has 39,063."""
+MAX_PARTS = 4096
+MAX_OBJECT_BYTES = 4 << 30
 MAX_LABEL_BYTES = 400
 MARKER_PREFIX = "@"
 """Starts the labels of a tier's markers, so no part's label may start with it."""
+
+CheckedKey = Annotated[Key, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
+ChainKeys = Annotated[list[CheckedKey], Meta(min_length=1, max_length=MAX_KEYS)]
+"""A root key, then the keys of a prompt's chunks. So a chunk's *depth* is its index."""
+ObjectBytes = Annotated[int, Meta(ge=0, le=MAX_OBJECT_BYTES)]
 
 
 class PointKind(StrEnum):
@@ -24,33 +37,33 @@ class PointKind(StrEnum):
     """Where the request asked for one."""
 
 
-class Part(Struct, frozen=True, array_like=True):
+class Part(Struct, frozen=True):
     """One shard of one cache group. Ranks that replicate a shard share its part."""
 
-    label: str
+    label: Annotated[str, Meta(min_length=1)]
     """Names the layers, heads, token stride and layout. Unique in a scope; goes into records."""
-    chunk_bytes: int
+    chunk_bytes: ObjectBytes
     """Its share of every chunk: 0 for windows and states, which live in resume points."""
     local: bool = True
     """Whether a rank on this pool's host holds it."""
 
 
-class Scope(Struct, frozen=True, array_like=True):
+class Scope(Struct, frozen=True):
     """What one engine's entries are made of. Engines with equal scopes share entries."""
 
-    model: str
+    model: Annotated[str, Meta(max_length=1024)]
     """For display only."""
-    chunk_tokens: int
-    parts: tuple[Part, ...]
+    chunk_tokens: Annotated[int, Meta(ge=1, le=1 << 31)]
+    parts: Annotated[tuple[Part, ...], Meta(max_length=MAX_PARTS)]
     needs_point: bool
-    """Whether chunks are of use only above a resume point."""
+    """Whether a request can resume only at a resume point, and not from chunks alone."""
 
 
 class Point(Struct, frozen=True, array_like=True):
     """A resume point. It hangs off the last whole chunk before it, or off the root."""
 
-    key: Key
-    position: int
+    key: CheckedKey
+    position: Annotated[int, Meta(ge=0)]
     kind: PointKind
-    part_bytes: tuple[int, ...]
+    part_bytes: tuple[ObjectBytes, ...]
     """One size for each of the scope's parts; a part with 0 has no object."""

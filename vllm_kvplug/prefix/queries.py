@@ -1,35 +1,37 @@
-"""The three questions of a lookup, and a pool's answers.
+"""The three queries of a lookup, and a pool's answers.
 
-A `chain` is a root key and then the keys of a prompt's chunks, so a chunk's *depth* is its
-index. An entry is *resident* when all its local parts are committed in the pool's memory,
-and *stored* when it is resident or a tier claims to have it. A pool answers within `wait_s`
-with what it knows by then. None of these pins anything.
+An entry is *resident* when all its local parts are committed in the pool's memory, and *stored*
+when it is resident or a tier claims to have it. A pool answers within `wait_s` with what it knows
+by then. No query pins anything.
 """
 
-from msgspec import Struct
+from typing import Annotated
 
-from vllm_kvplug.prefix.entries import Point, PointKind
-from vllm_kvplug.prefix.keys import Key
+from msgspec import Meta, Struct
+
+from vllm_kvplug.prefix.entries import MAX_KEYS, ChainKeys, CheckedKey, Point, PointKind
 
 TIER_SHARE = 0.9
-"""Of a lookup's deadline, what a pool may spend on tiers. The rest is for what memory holds."""
+"""The share of a lookup's deadline that may go on tiers. The rest is kept for hits in memory."""
+
+WaitSeconds = Annotated[float, Meta(ge=-86_400, le=86_400)]
 
 
-class Message(Struct, frozen=True, array_like=True, tag=True):
-    """The base of all that is sent to a pool, and of its replies."""
+class _Tagged(Struct, frozen=True, array_like=True, tag=True):
+    pass
 
 
-class Match(Message, frozen=True):
+class Match(_Tagged, frozen=True):
     """How much of this chain is there, and where do resume points hang off it?
 
     Refreshes the recency of what it matches.
     """
 
-    chain: list[Key]
-    wait_s: float = 0.0
+    chain: ChainKeys
+    wait_s: WaitSeconds = 0.0
 
 
-class Matched(Message, frozen=True):
+class Matched(_Tagged, frozen=True):
     resident_chunks: int
     stored_chunks: int
     positions: list[int]
@@ -37,17 +39,17 @@ class Matched(Message, frozen=True):
     may be other prompts' tokens, so only `Find` can tell which ones fit."""
 
 
-class Find(Message, frozen=True):
+class Find(_Tagged, frozen=True):
     """Which of these resume points are there? The deepest comes first.
 
     Tiers are asked only about the ones before the first that is resident.
     """
 
-    keys: list[Key]
-    wait_s: float = 0.0
+    keys: Annotated[list[CheckedKey], Meta(max_length=MAX_KEYS)]
+    wait_s: WaitSeconds = 0.0
 
 
-class Found(Message, frozen=True):
+class Found(_Tagged, frozen=True):
     resident: list[int]
     """Indices into `Find.keys`."""
     stored: list[int]
@@ -55,15 +57,15 @@ class Found(Message, frozen=True):
     """The kind of each stored point."""
 
 
-class Fetch(Message, frozen=True):
+class Fetch(_Tagged, frozen=True):
     """Make this chain resident, and this resume point, by reading from tiers."""
 
-    chain: list[Key]
+    chain: ChainKeys
     point: Point | None
-    wait_s: float = 0.0
+    wait_s: WaitSeconds = 0.0
 
 
-class Fetched(Message, frozen=True):
+class Fetched(_Tagged, frozen=True):
     resident_chunks: int
     point_resident: bool
     tier: str | None

@@ -1,4 +1,4 @@
-"""Typed messages and raw bytes over one socket, each under a deadline."""
+"""Blocking calls with deadlines on one socket: how pools talk to peers and driver processes."""
 
 import os
 import select
@@ -7,16 +7,14 @@ import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from typing import Any, Self
 
-from msgspec import DecodeError, msgpack
+from vllm_kvplug.rpc.frames import HEADER, Codec, decode
 
 MAX_MESSAGE_BYTES = 4 << 20
-_LENGTH = struct.Struct("<I")
+# Peers compare versions in their greeting, and a driver process runs its parent's code.
+CODEC = Codec(version=0, max_bytes=MAX_MESSAGE_BYTES)
 _TIMEVAL = struct.Struct("ll")
-
-_decoder: Callable[[Any], msgpack.Decoder[Any]] = cache(msgpack.Decoder)
 
 
 def deadline_in(seconds: float) -> float:
@@ -51,16 +49,12 @@ class Channel:
         self.close()
 
     def send(self, message: object, deadline: float) -> None:
-        body = msgpack.encode(message)
-        self.write(_LENGTH.pack(_checked(len(body))) + body, deadline)
+        self.write(CODEC.encode(message), deadline)
 
     def receive(self, expected: Any, deadline: float) -> Any:
         """The next message, which must be of the type `expected`."""
-        (length,) = _LENGTH.unpack(self.read(_LENGTH.size, deadline))
-        try:
-            return _decoder(expected).decode(self.read(_checked(length), deadline))
-        except (DecodeError, UnicodeError, RecursionError):
-            raise ConnectionError("a malformed message arrived") from None
+        body_bytes, _ = CODEC.read_header(self.read(HEADER.size, deadline))
+        return decode(self.read(body_bytes, deadline), expected)
 
     def write(self, data: bytes, deadline: float) -> None:
         view = memoryview(data)
@@ -86,7 +80,7 @@ class Channel:
         self._move(len(view), socket.SO_RCVTIMEO, deadline, step)
 
     def is_quiet(self) -> bool:
-        """False once the other side has hung up or spoken."""
+        """False once the other side has hung up or sent something."""
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         return not poller.poll(0)
@@ -111,9 +105,3 @@ class Channel:
                 if not moved:
                     raise ConnectionError("the connection was closed")
                 done += moved
-
-
-def _checked(length: int) -> int:
-    if length > MAX_MESSAGE_BYTES:
-        raise ConnectionError(f"a message of {length} bytes is over the limit")
-    return length

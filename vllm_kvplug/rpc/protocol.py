@@ -1,51 +1,69 @@
-"""What a client and a pool say to each other, beside the lookups of `prefix.queries`.
+"""The messages between a client and its pool, beside the lookups of `prefix.queries`.
 
-A connection serves one `Scope`, and `parts` are indices into that scope's parts. A *lease*
-names the slots of one reservation or pin; it belongs to its connection and ends with it.
-But a reservation outlasts a lost connection for as long as its client may write: see `lifeline`.
+A connection serves one `Scope`, and `parts` are indices into that scope's parts. A lease ends with
+its connection, except that a reservation lasts while its client may still write: see `lifeline`.
+To extend a message without a new version, append a field with a default.
 """
 
-from vllm_kvplug.prefix.entries import Point, Scope
+import json
+from typing import Annotated
+
+import msgspec
+from blake3 import blake3
+from msgspec import Meta, Struct
+
+from vllm_kvplug.errors import PoolError
+from vllm_kvplug.prefix.entries import (
+    MARKER_PREFIX,
+    MAX_KEYS,
+    MAX_LABEL_BYTES,
+    MAX_PARTS,
+    ChainKeys,
+    CheckedKey,
+    Point,
+    Scope,
+)
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.prefix.queries import Answer, Message, Query
+from vllm_kvplug.prefix.queries import Answer, Query
 from vllm_kvplug.shm.slots import Slot
 from vllm_kvplug.shm.stats import PoolStats
 
 PROTOCOL_VERSION = 2
+MAX_MESSAGE_BYTES = 16 << 20
 
 NO_LEASE = 0
 """The lease of a reservation with no slots. It need not be ended."""
 
+ChunkCount = Annotated[int, Meta(ge=0, le=MAX_KEYS)]
+PartIndices = Annotated[list[Annotated[int, Meta(ge=0)]], Meta(max_length=MAX_PARTS)]
+
+
+class Message(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
 
 class Reserve(Message, frozen=True):
-    """Ask for slots for the chunks deeper than `skip_chunks`, and for `points`.
+    """Ask for slots to write: see `Session.reserve`."""
 
-    Granted is what nobody has committed or reserved, what hangs off a chain that is unbroken
-    back to the root, and what fits, shallowest first.
-    """
-
-    chain: list[Key]
-    skip_chunks: int
-    points: list[Point]
-    parts: list[int]
+    chain: ChainKeys
+    skip_chunks: ChunkCount
+    points: Annotated[list[Point], Meta(max_length=MAX_KEYS)]
+    parts: PartIndices
 
 
 class Pin(Message, frozen=True):
-    """Hold the chunks deeper than `skip_chunks`, and `point`, while they are read: all or none.
+    """Ask for slots to read: see `Session.pin`. The point's slots have index 0."""
 
-    The point's slots have index 0.
-    """
-
-    chain: list[Key]
-    skip_chunks: int
-    point: Key | None
-    parts: list[int]
+    chain: ChainKeys
+    skip_chunks: ChunkCount
+    point: CheckedKey | None
+    parts: PartIndices
     counts: bool = True
-    """Whether this is a hit. Of a host's ranks that share one load, only the first says so."""
+    """Whether to count a hit. All of a host's ranks pin for one load, and only the first counts."""
 
 
 class Granted(Message, frozen=True):
-    """The reply to `Reserve`, perhaps with no slots, and to a `Pin` that holds."""
+    """The reply to `Reserve`, perhaps with no slots, and to a `Pin` that succeeds."""
 
     lease: int
     chunks: list[Slot]
@@ -73,7 +91,7 @@ class Done(Message, frozen=True):
 
 
 class Watch(Message, frozen=True):
-    """Which of the scope's chunks came or went since this connection last asked?"""
+    """Which of the scope's chunks were stored or evicted since this connection last asked?"""
 
 
 class Changes(Message, frozen=True):
@@ -116,8 +134,25 @@ class Stop(Message, frozen=True):
 class Refused(Message, frozen=True):
     """The reply to a request that is malformed or past a limit. It changed nothing."""
 
-    reason: str
+    reason: Annotated[str, Meta(max_length=1000)]
 
 
 Request = Query | Reserve | Pin | Commit | Release | Watch | Hello | Stats | Stop
 Reply = Answer | Granted | Missing | Done | Changes | Welcome | Report | Refused
+
+
+def storage_digest(storage: object) -> bytes:
+    return blake3(json.dumps(storage, default=str).encode()).digest()
+
+
+def check_scope(scope: Scope) -> None:
+    """Raise `PoolError` for a scope that is malformed or past a limit."""
+    try:
+        msgspec.convert(msgspec.to_builtins(scope), Scope)
+    except msgspec.ValidationError as error:
+        raise PoolError(str(error)) from None
+    labels = [part.label for part in scope.parts]
+    if any(len(x.encode()) > MAX_LABEL_BYTES or x.startswith(MARKER_PREFIX) for x in labels):
+        raise PoolError(f"a label is over {MAX_LABEL_BYTES} bytes, or starts with {MARKER_PREFIX}")
+    if len(set(labels)) < len(labels):
+        raise PoolError("two parts have the same label")

@@ -1,1 +1,1 @@
-"""The pool: shared memory, its index, and the socket in front of them."""
+"""The pool: shared memory, its index, and who holds what. No socket, tier or torch."""

@@ -10,7 +10,7 @@ MAX_EXTENTS = 32
 
 
 class Allocator:
-    """Best fit in one hole where there is one; else the largest holes, then a best fit."""
+    """Takes the smallest hole that fits. If none does, a slot is split over the largest holes."""
 
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes = self.free_bytes = size_bytes - size_bytes % PAGE_BYTES

@@ -11,9 +11,9 @@ from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.reuse import TICKS_PER_TURNOVER, Cohort, Curve, Ghosts
 
 MAX_USES = 2
-"""A chunk is new, was used again once, or was used again more often."""
+"""Chunks fall into three classes: never reused, reused once, and reused more often."""
 GRACE_TICKS = 2
-"""How long a chunk waits for a resume point beneath it, since a request may be computing one."""
+"""How long a hybrid's chunk is kept with no resume point, since a prefill may be making one."""
 
 
 class Policy(ABC):
@@ -85,16 +85,16 @@ class LeastRecentlyUsed(Policy):
         pass
 
 
-Lane = tuple[Curve, float]
-"""A class of leaves, and their attention share. In a lane, the oldest is worth the least."""
+Bucket = tuple[Curve, float]
+"""Leaves with the same reuse curve and attention share. Among them, the oldest is evicted first."""
 
 
 class HitDensity(Policy):
     """Evicts the leaf that is expected to save the least prefill per byte and tick.
 
-    That is its class's rate of use at its age, which `reuse` learns, times the share of its
-    chain's bytes that are attention. A chunk's class is how often it was used again. A resume
-    point's is its chunk's, with its kind until it first hits.
+    A leaf's worth is the hit rate of its class at its age, which `reuse` learns, times the share of
+    its chain's bytes that are attention. Chunks are classed by how often they were reused. A resume
+    point takes its chunk's class, split by the point's kind until its first hit.
     """
 
     def __init__(self, pool_bytes: int) -> None:
@@ -106,7 +106,8 @@ class HitDensity(Policy):
         self._point_curves: dict[tuple[PointKind | None, int], Curve] = {}
         self._ghosts = Ghosts()
         self._entries = 0
-        self._lanes: dict[Lane, list[tuple[float, int, int, Entry]]] = {}
+        self._buckets: dict[Bucket, list[tuple[float, int, int, Entry]]] = {}
+        # Chunks that have lost their last resume point. They cannot hit, so they go next.
         self._orphans: list[tuple[float, Entry]] = []
 
     def add(self, entry: Entry) -> None:
@@ -135,11 +136,11 @@ class HitDensity(Policy):
         if entry.queued or entry.cohort is None or self._is_next_orphan(entry):
             return
         entry.queued = True
-        lane = self._lanes.setdefault((entry.cohort.curve, _attention_share(entry)), [])
-        heapq.heappush(lane, (entry.priority, next(self._clock), entry.cohort.tick, entry))
+        bucket = self._buckets.setdefault((entry.cohort.curve, _attention_share(entry)), [])
+        heapq.heappush(bucket, (entry.priority, next(self._clock), entry.cohort.tick, entry))
 
     def pop(self) -> Entry | None:
-        while self._orphans or self._lanes:
+        while self._orphans or self._buckets:
             priority, entry = self._orphans.pop() if self._orphans else self._pop_least_worth()
             if entry.evictable:
                 if priority == entry.priority:
@@ -166,16 +167,16 @@ class HitDensity(Policy):
         return bool(self._orphans) and self._orphans[-1] == (entry.priority, entry)
 
     def _pop_least_worth(self) -> tuple[float, Entry]:
-        lane = min(self._lanes, key=self._rank)
-        priority, _, _, entry = heapq.heappop(self._lanes[lane])
-        if not self._lanes[lane]:
-            del self._lanes[lane]
+        bucket = min(self._buckets, key=self._rank)
+        priority, _, _, entry = heapq.heappop(self._buckets[bucket])
+        if not self._buckets[bucket]:
+            del self._buckets[bucket]
         entry.queued = False
         return priority, entry
 
-    def _rank(self, lane: Lane) -> tuple[float, float]:
-        curve, share = lane
-        priority, _, tick, _ = self._lanes[lane][0]
+    def _rank(self, bucket: Bucket) -> tuple[float, float]:
+        curve, share = bucket
+        priority, _, tick, _ = self._buckets[bucket][0]
         worth = curve.best_rate(self._now - tick)
         return worth * (share or self._in_grace(tick)), priority
 
@@ -207,9 +208,9 @@ class HitDensity(Policy):
 
 
 def _attention_share(leaf: Entry) -> float:
-    """Of the bytes that a hit at `leaf` needs, rounded to a power of √2. 0 if none can end there.
+    """The share of a hit at `leaf` that is attention KV, as a power of √2. 0 if no hit ends there.
 
-    States and windows save no prefill of their own, so a short chain pays dearly for them.
+    A state or window costs the same for any prefix, so a short prefix saves less per byte.
     """
     scope = leaf.tree.scope
     if not leaf.point:

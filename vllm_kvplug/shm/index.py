@@ -15,8 +15,8 @@ from vllm_kvplug.shm.slots import Extents, slot_bytes
 class Entry(Struct, eq=False, gc=False):
     """A root, a chunk or a resume point.
 
-    The cyclic collector cannot see entries, or it would stall a pool that has a million of them.
-    So they hold nothing that it tracks for long, and `Tree` breaks their cycles by hand.
+    Entries are hidden from Python's cyclic collector, which would stall a pool that has a million
+    of them. So `Tree` must break their reference cycles by hand.
     """
 
     key: Key
@@ -28,22 +28,22 @@ class Entry(Struct, eq=False, gc=False):
     slots: tuple[Extents, ...] = ()
     """By part. Empty for a part that is not local or has no bytes here."""
     size_bytes: int = 0
-    """What the slots take of the pool."""
+    """The pool memory that the slots occupy."""
     missing: int = 0
     """A bit for each part that is not committed yet. With none, the entry is resident."""
     writing: int = 0
     """A bit for each part that is reserved."""
     holds: int = 0
-    """Its leases, plus its children that are held."""
+    """The number of leases on it, plus the number of its children that are held."""
     doomed: bool = False
-    """It is of no use: its writer left it incomplete, or left one of its ancestors so."""
+    """Whether it can never hit, since its writer left it or an ancestor incomplete."""
     positions: dict[int, int] | None = None
     """How many resident resume points hang off it, by position."""
     first_child: Entry | None = None
     next_sibling: Entry | None = None
     previous_sibling: Entry | None = None
 
-    # The eviction policy's own.
+    # Only the eviction policy uses these.
     priority: float = 0
     queued: bool = False
     cohort: Cohort | None = None
@@ -80,7 +80,7 @@ class Tree:
         self.part_of = {part.label: index for index, part in enumerate(scope.parts)}
         self.chunk_bytes = self.local_bytes([part.chunk_bytes for part in scope.parts])
         self.chunk_slot_bytes = sum(map(slot_bytes, self.chunk_bytes))
-        """One number that all its chunks share: each of their own would take 32 bytes."""
+        """Computed once, so that all chunks share one int object and save 32 bytes each."""
 
     def local_bytes(self, part_bytes: Sequence[int]) -> tuple[int, ...]:
         """`part_bytes`, with 0 for the parts of other hosts."""
@@ -100,6 +100,10 @@ class Tree:
             path.append(entry)
             parent = entry
         return path
+
+    def resident_point(self, key: Key) -> Entry | None:
+        entry = self.entries.get(key)
+        return entry if entry is not None and entry.point and not entry.missing else None
 
     def link(self, entry: Entry) -> None:
         self.entries[entry.key] = entry

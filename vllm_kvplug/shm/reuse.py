@@ -45,7 +45,7 @@ class Curve:
 
     def __init__(self, uses: int, prior: Curve | None = None) -> None:
         self.uses = uses
-        """How often its members' chains have been used again."""
+        """How often its members' chains have been reused."""
         self._prior = prior
         self._cohorts: dict[int, Cohort] = {}
         self._used = [0.0] * AGE_BINS
@@ -90,9 +90,9 @@ class Curve:
 
 
 class Ghosts:
-    """Evicted chunks that are still watched, so that ages the pool never keeps are learned too.
+    """Remembers evicted chunks, to learn the reuse rate at ages that the pool never keeps.
 
-    A table of 12 bytes a slot, in which a newcomer takes the place of whatever was there.
+    It is a direct-mapped table of 12 bytes per slot: a new key replaces the one it collides with.
     """
 
     def __init__(self) -> None:

@@ -1,1 +1,1 @@
-"""Tiers that keep what outlives the pool."""
+"""Everything behind the pool: the tiers, and the search, loads and writes that use them."""

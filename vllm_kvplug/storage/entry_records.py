@@ -6,7 +6,7 @@ from vllm_kvplug.storage.markers import chunk_labels, kind_marker, point_labels,
 from vllm_kvplug.storage.tier import Record, RecordId
 
 BATCH_ENTRIES = 256
-"""The most in one read or write."""
+"""The most entries per read or write."""
 
 _ALL_PARTS = -1
 
@@ -19,14 +19,17 @@ def records_of(entry: Entry, part_bits: int = _ALL_PARTS) -> list[Record]:
     ]
 
 
+def labels_of(entry: Entry) -> list[str]:
+    """The labels that a search expects under the entry's own key."""
+    if entry.point:
+        return [*point_labels(entry.tree.scope), kind_marker(entry.key, entry.point.kind).label]
+    return chunk_labels(entry.tree.scope) if entry.parent else []
+
+
 def markers_of(entry: Entry) -> list[RecordId]:
-    """One for each record that a search asks for but that has no bytes, and a point's signposts."""
-    scope = entry.tree.scope
-    labels = point_labels(scope) if entry.point else chunk_labels(scope)
+    """One for each expected label that has no record, and those that lead to a resume point."""
     filled = {record.id.label for record in records_of(entry)}
-    markers = [RecordId(entry.key, label) for label in labels if label not in filled]
+    markers = [RecordId(entry.key, label) for label in labels_of(entry) if label not in filled]
     if entry.point and entry.parent:
-        tail_tokens = entry.position % scope.chunk_tokens
-        markers.append(kind_marker(entry.key, entry.point.kind))
-        markers += point_markers(entry.parent.key, tail_tokens, scope.chunk_tokens)
+        markers += point_markers(entry.parent.key, entry.position, entry.tree.scope.chunk_tokens)
     return markers

@@ -4,7 +4,7 @@ A resume point may lie at any token, and a tier has no listing. So the length of
 is spelled out in hexadecimal under its parent's key, one marker for each prefix: a tail of 0x2a7
 tokens leaves "@", "@2", "@2a" and "@2a7". A reader walks down that trie, one round a digit.
 
-Markers are hints, and are never read. A false one costs a question, and a lost one a miss.
+Markers are hints, and are never read. A false one costs a query, and a lost one a miss.
 """
 
 from vllm_kvplug.prefix.entries import MARKER_PREFIX, PointKind, Scope
@@ -27,9 +27,9 @@ def point_labels(scope: Scope) -> list[str]:
     return [part.label for part in scope.parts if part.local] or [EMPTY_CHUNK]
 
 
-def point_markers(parent: Key, tail_tokens: int, chunk_tokens: int) -> list[RecordId]:
-    """The markers that lead to a point `tail_tokens` past the chunk or root `parent`."""
-    label = f"{ANY_POINT}{tail_tokens:0{_digits(chunk_tokens)}x}"
+def point_markers(parent: Key, position: int, chunk_tokens: int) -> list[RecordId]:
+    """The markers that lead to a point at `position`, under the chunk or root `parent`."""
+    label = f"{ANY_POINT}{position % chunk_tokens:0{_digits(chunk_tokens)}x}"
     return [RecordId(parent, label[:stop]) for stop in range(1, len(label) + 1)]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from vllm_kvplug.prefix.entries import PointKind, Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.storage.health import Link
+from vllm_kvplug.storage.async_tier import AsyncTier
 from vllm_kvplug.storage.markers import (
     ANY_POINT,
     chunk_labels,
@@ -23,14 +23,14 @@ _DEEPEST = 8
 A long conversation leaves hundreds, and only the deepest that works is of use."""
 
 
-class Search:
+class TierSearch:
     """Its findings grow as it runs, and are right whenever it is cancelled."""
 
-    def __init__(self, link: Link, scope: Scope) -> None:
+    def __init__(self, tier: AsyncTier, scope: Scope) -> None:
         self.chunks = 0
         self.positions: list[int] = []
         self.kinds: dict[int, PointKind] = {}
-        self._link = link
+        self._tier = tier
         self._scope = scope
         self._known: dict[RecordId, bool] = {}
 
@@ -97,7 +97,7 @@ class Search:
         unknown = [id for id in ids if id not in self._known]
         for start in range(0, len(unknown), _IDS_PER_ASK):
             batch = unknown[start : start + _IDS_PER_ASK]
-            self._known.update(zip(batch, await self._link.exists(batch), strict=True))
+            self._known.update(zip(batch, await self._tier.exists(batch), strict=True))
 
     def _has(self, key: Key, labels: Sequence[str]) -> bool:
         return all(self._known[RecordId(key, label)] for label in labels)

@@ -46,7 +46,7 @@ class Record:
 class Tier(ABC):
     """Somewhere that records are kept.
 
-    A tier moves bytes and judges nothing: its caller writes and checks headers. Methods block,
+    A tier only moves bytes: its caller writes and checks headers. Methods block,
     may be called from several threads at once, and raise `TierError` when the tier as a whole
     is failing. They should give up after about `timeout_s`, but **must not return or raise
     while the transport can still touch a record's memory**: the caller keeps a slot out of use

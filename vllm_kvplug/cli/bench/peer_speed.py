@@ -18,14 +18,14 @@ from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.entries import Part, Scope
 from vllm_kvplug.prefix.keys import KEY_BYTES, Key
 from vllm_kvplug.prefix.queries import Fetch, Fetched
-from vllm_kvplug.rpc.protocol import Commit, Granted, Reserve
 from vllm_kvplug.shm.memory import PoolMemory, create_memory
 from vllm_kvplug.shm.pool import Pool
+from vllm_kvplug.shm.session import Session
 from vllm_kvplug.shm.slots import Extent
 from vllm_kvplug.storage.backends import open_tier
-from vllm_kvplug.storage.manager import Tiering
+from vllm_kvplug.storage.manager import TierManager
 from vllm_kvplug.storage.peer.handshake import SECRET_VARIABLE
-from vllm_kvplug.storage.peer.source import offer
+from vllm_kvplug.storage.peer.source import serve_peers
 from vllm_kvplug.storage.tier import Tier
 
 _PATIENCE_S = 600.0
@@ -98,12 +98,11 @@ class _Bench:
 
     async def round(self, url: str) -> Seconds:
         pool = Pool(self._source.size_bytes)
-        session = pool.connect(self._scope)
-        granted = session.handle(Reserve(self._chain, 0, [], [0]))
-        assert isinstance(granted, Granted)
-        session.handle(Commit(granted.lease))
+        session = Session(pool, self._scope)
+        granted = session.reserve(self._chain, 0, [], [0])
+        granted.commit()
         extents = [extent for slot in granted.chunks for extent in slot.extents]
-        async with offer(pool, self._source, url) as listener:
+        async with serve_peers(pool, self._source, url) as listener:
             bound = urlsplit(url)._replace(netloc=str(listener.address)).geturl()
             with closing(open_tier(bound, self._target)) as tier:
                 loads = await self._load(tier), await self._load(tier)
@@ -112,9 +111,9 @@ class _Bench:
 
     async def _load(self, tier: Tier) -> float:
         pool = Pool(self._target.size_bytes)
-        tiering, session = Tiering(pool, self._target, [tier]), pool.connect(self._scope)
+        tiering = TierManager(pool, self._target, [tier])
         started_at = time.perf_counter()
-        fetched = await tiering.ask(session, Fetch(self._chain, None, _PATIENCE_S))
+        fetched = await tiering.answer(self._scope, Fetch(self._chain, None, _PATIENCE_S))
         if not isinstance(fetched, Fetched) or fetched.resident_chunks != len(self._chain) - 1:
             raise TierError(f"{tier.name} did not return every record")
         return time.perf_counter() - started_at

@@ -17,12 +17,12 @@ from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.prefix.entries import Part, Scope
 from vllm_kvplug.prefix.keys import KEY_BYTES, Key
 from vllm_kvplug.prefix.queries import Fetch, Fetched
-from vllm_kvplug.rpc.protocol import Commit, Granted, Reserve
 from vllm_kvplug.shm.memory import PAGE_BYTES, SEGMENT_BYTES, PoolMemory, create_memory
 from vllm_kvplug.shm.pool import Pool
+from vllm_kvplug.shm.session import Session
 from vllm_kvplug.shm.slots import slot_bytes
 from vllm_kvplug.storage.backends import open_tier
-from vllm_kvplug.storage.manager import Tiering
+from vllm_kvplug.storage.manager import TierManager
 from vllm_kvplug.storage.tier import RecordId, Tier
 
 _LABEL = "bench"
@@ -133,14 +133,13 @@ class _Bench:
 
     def _empty_pool(self) -> None:
         pool = Pool(self._memory.size_bytes)
-        self._tiering = Tiering(pool, self._memory, [self._tier])
-        self._session = pool.connect(self._scope)
+        self._tiering = TierManager(pool, self._memory, [self._tier])
+        self._session = Session(pool, self._scope)
 
     def _store(self, chain: list[Key]) -> list[list[memoryview]]:
         """Commit slots with the random bytes that they hold."""
-        granted = self._session.handle(Reserve(chain, 0, [], [0]))
-        assert isinstance(granted, Granted)
-        self._session.handle(Commit(granted.lease))
+        granted = self._session.reserve(chain, 0, [], [0])
+        granted.commit()
         view = self._memory.view
         return [
             [view[e.offset_bytes :][: e.length_bytes] for e in s.extents] for s in granted.chunks
@@ -158,7 +157,7 @@ class _Bench:
 
     async def _load(self, step: str, chain: list[Key]) -> None:
         with self._timed(step):
-            fetched = await self._tiering.ask(self._session, Fetch(chain, None, _PATIENCE_S))
+            fetched = await self._tiering.answer(self._scope, Fetch(chain, None, _PATIENCE_S))
         await self._drain()
         if not isinstance(fetched, Fetched) or fetched.resident_chunks != len(chain) - 1:
             raise TierError(f"{self._tier.name} did not return every record: is it too small?")

@@ -93,8 +93,8 @@ class Lookups:
         def ask(query: Query) -> Any:
             left_s = max(deadline - time.monotonic(), 0.0)
             pending = client.send(msgspec.structs.replace(query, wait_s=left_s * TIER_SHARE))
-            if (answer := pending.result(left_s)) is None:
-                pending.cancel()
+            if (answer := client.wait(pending, left_s)) is None:
+                client.cancel(pending)
                 raise PoolError("the lookup is past its deadline")
             return answer
 

@@ -14,8 +14,8 @@ from vllm_kvplug.connector.jobs import Load, Store
 from vllm_kvplug.connector.mover import Moved
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.prefix.queries import Message
 from vllm_kvplug.prefix.shards import Schema, Shard
+from vllm_kvplug.rpc.protocol import Request
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Deployment:
 
 class Relayed(NamedTuple):
     id: int
-    query: Message | None
+    query: Request | None
     """None cancels the one with this id, and so releases a pin."""
     timeout_s: float
 

@@ -3,17 +3,16 @@
 The scheduler asks its own host's pool. If the workers are elsewhere, one on each host asks for it.
 """
 
-import contextlib
 import itertools
 import time
 from abc import ABC, abstractmethod
+from concurrent.futures import Future
 from typing import Any
 
-from vllm_kvplug.client.pool import Pending, PoolClient
+from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.engines.vllm.messages import Relayed, Returned
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.prefix.queries import Message
-from vllm_kvplug.rpc.protocol import Pin
+from vllm_kvplug.rpc.protocol import Pin, Request
 
 PATIENCE_S = 0.003
 """The longest that all queries together block one step. Most answers take a tenth of this."""
@@ -34,7 +33,7 @@ class Question(ABC):
 
 class Pools(ABC):
     @abstractmethod
-    def ask(self, query: Message, timeout_s: float) -> Question:
+    def ask(self, query: Request, timeout_s: float) -> Question:
         """Never blocks, and never raises: a fault is in the answers."""
 
     def end_step(self) -> list[Relayed]:
@@ -53,7 +52,7 @@ class LocalPool(Pools):
         self._client = client
         self._patience_s = PATIENCE_S
 
-    def ask(self, query: Message, timeout_s: float) -> Question:
+    def ask(self, query: Request, timeout_s: float) -> Question:
         return _LocalQuestion(self, self._client.send(query), timeout_s)
 
     def end_step(self) -> list[Relayed]:
@@ -63,15 +62,15 @@ class LocalPool(Pools):
     def close(self) -> None:
         self._client.close()
 
-    def wait(self, pending: Pending, patient: bool) -> Any:
+    def wait(self, pending: Future[Any], patient: bool) -> Any:
         started = time.monotonic()
-        answer = pending.result(max(self._patience_s, 0) if patient else 0)
+        answer = self._client.wait(pending, max(self._patience_s, 0) if patient else 0)
         self._patience_s -= time.monotonic() - started
         return answer
 
 
 class _LocalQuestion(Question):
-    def __init__(self, pool: LocalPool, pending: Pending, timeout_s: float) -> None:
+    def __init__(self, pool: LocalPool, pending: Future[Any], timeout_s: float) -> None:
         self._pool, self._pending, self._timeout_s = pool, pending, timeout_s
         self._asked = time.monotonic()
 
@@ -85,9 +84,7 @@ class _LocalQuestion(Question):
         return None
 
     def cancel(self) -> None:
-        with contextlib.suppress(PoolError):
-            self._pending.result()  # An unread grant would be released only at the next query.
-        self._pending.cancel()
+        self._pool._client.cancel(self._pending)
 
 
 class RemotePools(Pools):
@@ -99,7 +96,7 @@ class RemotePools(Pools):
         self._outbox: list[Relayed] = []
         self._open: dict[int, _RemoteQuestion] = {}
 
-    def ask(self, query: Message, timeout_s: float) -> Question:
+    def ask(self, query: Request, timeout_s: float) -> Question:
         self._outbox.append(relayed := Relayed(next(self._ids), query, timeout_s))
         # An answer ends any other query, but a pin lasts until it is cancelled.
         release = Relayed(relayed.id, None, 0.0) if isinstance(query, Pin) else None

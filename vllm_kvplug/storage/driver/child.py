@@ -1,4 +1,4 @@
-"""The child's side of `driver`. It ends when its parent does."""
+"""The child's side of `process`. It ends when its parent does."""
 
 import ctypes
 import mmap

@@ -2,7 +2,7 @@
 
 DLSlime aborts its process when a peer's address does not resolve, and Mooncake writes into
 buffers after it has reported a timeout. Neither can cancel a transfer. In a child, an abort costs
-a miss, and a kill is a cancellation that the kernel vouches for.
+a miss, and killing it cancels a transfer for certain.
 """
 
 import os
@@ -24,8 +24,8 @@ START_S = 600.0
 """Registering a terabyte with a NIC takes minutes."""
 
 
-class Process:
-    """One life of a driver. Its methods may be called from several threads at once."""
+class DriverProcess:
+    """One child process. Its methods may be called from several threads at once."""
 
     def __init__(self, name: str, memory_fd: int, environment: Mapping[str, str]) -> None:
         self._name = name
@@ -75,7 +75,7 @@ class Process:
         self._child.wait()
 
     def close(self) -> None:
-        """Let the library take its leave, as it does when the pool dies."""
+        """Let the library shut down cleanly, as it does when the pool dies."""
         self._calls.close()
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(EXIT_S)
@@ -98,7 +98,7 @@ class Driver:
     ) -> None:
         """Waits for the first start, and raises if it finds a `ConfigError`."""
         self._name = name
-        self._spawn = partial(Process, name, memory_fd, environment or {})
+        self._spawn = partial(DriverProcess, name, memory_fd, environment or {})
         self._recipe = (service.__module__, service.__name__, arguments)
         self._lock = threading.Lock()
         self._closed = False
@@ -108,7 +108,7 @@ class Driver:
             self.close()
             raise self.first_error
 
-    def process(self, deadline: float) -> Process:
+    def process(self, deadline: float) -> DriverProcess:
         """A start that outlasts the deadline goes on, for the next caller."""
         try:
             return self._revive().result(seconds_until(deadline))
@@ -122,7 +122,7 @@ class Driver:
             self._closed = True
         self._process.close()
 
-    def _revive(self) -> Future[Process]:
+    def _revive(self) -> Future[DriverProcess]:
         """Start another process in the background, if the last one has ended."""
         with self._lock:
             if self._closed:
@@ -134,9 +134,9 @@ class Driver:
 
     def _start(self) -> None:
         self._process = process = self._spawn()
-        self._started: Future[Process] = Future()
+        self._started: Future[DriverProcess] = Future()
 
-        def wait(started: Future[Process]) -> None:
+        def wait(started: Future[DriverProcess]) -> None:
             try:
                 process.run(deadline_in(START_S), "start", *self._recipe)
                 started.set_result(process)

@@ -11,7 +11,7 @@ from vllm_kvplug.config.urls import PORT_OPTIONS, url_options
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.rpc.blocking import deadline_in
 from vllm_kvplug.sizes import format_size, parse_size
-from vllm_kvplug.storage.driver.process import START_S, Driver, Process
+from vllm_kvplug.storage.driver.process import START_S, Driver, DriverProcess
 from vllm_kvplug.storage.mooncake.client import ENVIRONMENT, StoreMember, TransferClient
 from vllm_kvplug.storage.record import record_name, spoil
 from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
@@ -99,7 +99,7 @@ class MooncakeTier(Tier):
             threading.Thread(target=self._keep_lending, args=(self._lender,), daemon=True).start()
 
     def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
-        return self._call(Process.ask, timeout_s, "exists", _names(ids))
+        return self._call(DriverProcess.ask, timeout_s, "exists", _names(ids))
 
     def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
         sizes_bytes = self._move(timeout_s, "get", records)
@@ -112,7 +112,7 @@ class MooncakeTier(Tier):
         return self._move(timeout_s, "put", records)
 
     def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
-        self._call(Process.ask, timeout_s, "discard", _names(ids))
+        self._call(DriverProcess.ask, timeout_s, "discard", _names(ids))
 
     def close(self) -> None:
         self._closed.set()
@@ -134,7 +134,7 @@ class MooncakeTier(Tier):
 
     def _move(self, timeout_s: float, method: str, records: Sequence[Record]) -> list[Any]:
         names, extents = _names([r.id for r in records]), [r.extents for r in records]
-        return self._call(Process.run, timeout_s, method, names, extents)
+        return self._call(DriverProcess.run, timeout_s, method, names, extents)
 
     def _call(
         self, how: Callable[..., Any], timeout_s: float, method: str, *columns: Sequence[object]

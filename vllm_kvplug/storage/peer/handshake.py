@@ -4,8 +4,8 @@
     reader -> listener   greeting, nonce, the reader's proof
     listener -> reader   the listener's proof
 
-Every step has a fixed size. A stranger gets the greeting and a random number, and nothing that
-depends on the secret.
+Every step has a fixed size. A client without the secret gets the greeting and a random number,
+and nothing that depends on the secret.
 """
 
 import hmac
@@ -16,7 +16,7 @@ from vllm_kvplug.rpc.blocking import Channel
 
 SECRET_VARIABLE = "KVPLUG_PEER_SECRET"
 MIN_SECRET_BYTES = 16
-GREETING = b"kvplug peer 001\n"
+GREETING = b"kvplug peer 002\n"
 """Holds the protocol's version."""
 NONCE_BYTES = PROOF_BYTES = 32
 

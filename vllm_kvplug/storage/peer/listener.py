@@ -12,13 +12,13 @@ from vllm_kvplug.rpc.blocking import Channel, deadline_in
 from vllm_kvplug.storage.driver.process import Driver
 from vllm_kvplug.storage.peer import handshake
 from vllm_kvplug.storage.peer.rdma import start_driver
-from vllm_kvplug.storage.peer.session import Session, Source, refuse
+from vllm_kvplug.storage.peer.session import ReaderSession, Source, refuse
 from vllm_kvplug.storage.tier import Memory
 
 logger = logging.getLogger(__name__)
 
 HANDSHAKE_S = 5.0
-MAX_STRANGERS = 64
+MAX_HANDSHAKES = 64
 """Connections that have yet to prove the secret. One more displaces the oldest."""
 MAX_READERS = 256
 
@@ -40,7 +40,7 @@ class Listener:
         except ConfigError:
             self._socket.close()
             raise
-        self._strangers: dict[Channel, None] = {}
+        self._handshaking: dict[Channel, None] = {}
         self._readers: set[Channel] = set()
         self._threads: set[threading.Thread] = set()
         self._lock = threading.Lock()
@@ -61,7 +61,7 @@ class Listener:
         self._acceptor.join()
         self._socket.close()
         with self._lock:
-            for channel in (*self._strangers, *self._readers):
+            for channel in (*self._handshaking, *self._readers):
                 channel.interrupt()
             threads = list(self._threads)
         if isinstance(self._rdma, Driver):
@@ -78,11 +78,11 @@ class Listener:
                 continue
             thread = threading.Thread(target=self._serve, args=(channel,), daemon=True)
             with self._lock:
-                if len(self._strangers) == MAX_STRANGERS:
-                    oldest = next(iter(self._strangers))
-                    del self._strangers[oldest]
+                if len(self._handshaking) == MAX_HANDSHAKES:
+                    oldest = next(iter(self._handshaking))
+                    del self._handshaking[oldest]
                     oldest.interrupt()
-                self._strangers[channel] = None
+                self._handshaking[channel] = None
                 self._threads.add(thread)
             try:
                 thread.start()
@@ -93,13 +93,13 @@ class Listener:
         try:
             handshake.admit(channel, self._secret, deadline_in(HANDSHAKE_S))
             with self._lock:
-                self._strangers.pop(channel, None)
+                self._handshaking.pop(channel, None)
                 self._readers.add(channel)
                 full = len(self._readers) > MAX_READERS
             if full:
                 refuse(channel, f"it is at its limit of {MAX_READERS} readers")
             else:
-                Session(channel, self._source, self._rdma).serve()
+                ReaderSession(channel, self._source, self._rdma).serve()
         except OSError as error:
             # Anyone can cause this, so it must not be able to fill the log.
             logger.debug("a peer's connection ended: %s", error)
@@ -108,7 +108,7 @@ class Listener:
 
     def _dismiss(self, channel: Channel, thread: threading.Thread) -> None:
         with self._lock:
-            self._strangers.pop(channel, None)
+            self._handshaking.pop(channel, None)
             self._readers.discard(channel)
             self._threads.discard(thread)
         channel.close()

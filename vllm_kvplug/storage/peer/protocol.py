@@ -1,32 +1,25 @@
 """What a reader and a listener say to each other after the handshake.
 
-A read is `Pin`, `Pinned`, the bytes, `Release`, `Done`. The reader trusts the bytes only after
+A read is `Read`, `Located`, the bytes, `EndRead`, `Done`. The reader trusts the bytes only after
 `Done`, which proves that the pins outlasted the transfer: a listener that loses patience lets go
 of them and hangs up.
 """
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from vllm_kvplug.prefix.entries import MAX_LABEL_BYTES
-from vllm_kvplug.prefix.keys import KEY_BYTES
+from vllm_kvplug.prefix.entries import MAX_LABEL_BYTES, CheckedKey
+from vllm_kvplug.rpc.protocol import Message
 
 MAX_BATCH = 4096
 MAX_HOLD_S = 120.0
 IDLE_S = 30.0
 """A reader closes a connection after this long unused, and a listener after three times it."""
 
-Id = tuple[
-    Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)],
-    Annotated[str, Meta(max_length=MAX_LABEL_BYTES)],
-]
+Id = tuple[CheckedKey, Annotated[str, Meta(max_length=MAX_LABEL_BYTES)]]
 Ids = Annotated[list[Id], Meta(max_length=MAX_BATCH)]
-Extent = tuple[Annotated[int, Meta(ge=0)], Annotated[int, Meta(gt=0)]]
-
-
-class Message(Struct, frozen=True, array_like=True, tag=True, forbid_unknown_fields=True):
-    pass
+OffsetAndLength = tuple[Annotated[int, Meta(ge=0)], Annotated[int, Meta(gt=0)]]
 
 
 class Exists(Message, frozen=True):
@@ -37,7 +30,7 @@ class Existing(Message, frozen=True):
     found: list[bool]
 
 
-class Pin(Message, frozen=True):
+class Read(Message, frozen=True):
     """Hold the records that are there with these sizes, for at most `hold_s`."""
 
     ids: Ids
@@ -51,12 +44,12 @@ class Pin(Message, frozen=True):
             raise ValueError("each id needs one size")
 
 
-class Pinned(Message, frozen=True):
-    extents: list[list[Extent]]
+class Located(Message, frozen=True):
+    extents: list[list[OffsetAndLength]]
     """Where each record lies in the listener's memory; empty if it is not held."""
 
 
-class Release(Message, frozen=True):
+class EndRead(Message, frozen=True):
     pass
 
 
@@ -75,12 +68,4 @@ class Connect(Message, frozen=True):
     endpoint: bytes
 
 
-class Done(Message, frozen=True):
-    """The reply to `Release` and `Connect`."""
-
-
-class Refused(Message, frozen=True):
-    reason: Annotated[str, Meta(max_length=1000)]
-
-
-Request = Exists | Pin | Open | Connect
+PeerRequest = Exists | Read | Open | Connect

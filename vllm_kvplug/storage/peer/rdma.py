@@ -6,7 +6,7 @@ from itertools import count
 
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.rpc.blocking import deadline_in
-from vllm_kvplug.storage.driver.process import Driver, Process
+from vllm_kvplug.storage.driver.process import Driver, DriverProcess
 from vllm_kvplug.storage.peer.slime import Endpoints
 from vllm_kvplug.storage.tier import Memory
 from vllm_kvplug.storage.verbs import matching_ports
@@ -30,7 +30,7 @@ def start_driver(memory: Memory, options: Mapping[str, str]) -> Driver:
 class Endpoint:
     """One end of a queue pair. It dies with the driver's process."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: DriverProcess) -> None:
         self._process, self._number = process, next(_numbers)
         self.description: bytes = process.run(deadline_in(_SETUP_S), "open", self._number)
 

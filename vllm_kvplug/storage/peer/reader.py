@@ -8,26 +8,24 @@ from typing import Any, TypeVar
 from vllm_kvplug.config.address import Address
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.rpc.blocking import Channel, seconds_until
+from vllm_kvplug.rpc.protocol import Done, Message, Refused
 from vllm_kvplug.storage.driver.process import Driver
 from vllm_kvplug.storage.peer import handshake
 from vllm_kvplug.storage.peer.protocol import (
     MAX_HOLD_S,
     Connect,
-    Done,
+    EndRead,
     Existing,
     Exists,
-    Message,
+    Located,
     Open,
     Opened,
-    Pin,
-    Pinned,
-    Refused,
-    Release,
+    Read,
 )
 from vllm_kvplug.storage.peer.rdma import Endpoint
 from vllm_kvplug.storage.tier import Record, RecordId
 
-Reply = TypeVar("Reply", bound=Message)
+Expected = TypeVar("Expected", bound=Message)
 
 
 class Reader:
@@ -68,8 +66,8 @@ class Reader:
             self._link(self._driver, deadline)
         sizes = [record.size_bytes for record in records]
         hold_s = min(seconds_until(deadline), MAX_HOLD_S)
-        pin = Pin([record.id for record in records], sizes, hold_s, stream=not self._driver)
-        remote = self._ask(pin, Pinned, deadline).extents
+        pin = Read([record.id for record in records], sizes, hold_s, stream=not self._driver)
+        remote = self._ask(pin, Located, deadline).extents
         if len(remote) != len(records) or any(
             extents and sum(length for _, length in extents) != size
             for extents, size in zip(remote, sizes, strict=True)
@@ -82,7 +80,7 @@ class Reader:
         else:
             for offset, length in local:
                 self._channel.read_into(self._view[offset : offset + length], deadline)
-        self._ask(Release(), Done, deadline)
+        self._ask(EndRead(), Done, deadline)
         return held
 
     def close(self) -> None:
@@ -99,10 +97,10 @@ class Reader:
         self._endpoint.connect(theirs)
         self._ask(Connect(self._endpoint.description), Done, deadline)
 
-    def _ask(self, request: Message, expected: type[Reply], deadline: float) -> Reply:
+    def _ask(self, request: Message, expected: type[Expected], deadline: float) -> Expected:
         self._channel.send(request, deadline)
         either: Any = expected | Refused
-        reply: Reply | Refused = self._channel.receive(either, deadline)
+        reply: Expected | Refused = self._channel.receive(either, deadline)
         if isinstance(reply, Refused):
             raise TierError(f"it refused: {reply.reason!r}")
         return reply

@@ -7,22 +7,20 @@ from typing import Protocol
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.rpc.blocking import Channel, deadline_in
+from vllm_kvplug.rpc.protocol import Done, Message, Refused
 from vllm_kvplug.storage.driver.process import Driver
 from vllm_kvplug.storage.peer.protocol import (
     IDLE_S,
     Connect,
-    Done,
+    EndRead,
     Existing,
     Exists,
     Id,
-    Message,
+    Located,
     Open,
     Opened,
-    Pin,
-    Pinned,
-    Refused,
-    Release,
-    Request,
+    PeerRequest,
+    Read,
 )
 from vllm_kvplug.storage.peer.rdma import Endpoint
 from vllm_kvplug.storage.tier import Memory, Record, RecordId
@@ -43,7 +41,7 @@ class Source(Protocol):
         """Give a pinned record its header, unless it has one."""
 
 
-class Session:
+class ReaderSession:
     """`rdma` is the driver, or the reason that there is none."""
 
     def __init__(self, channel: Channel, source: Source, rdma: Driver | str) -> None:
@@ -55,7 +53,7 @@ class Session:
         """Ends only with an `OSError`, and then holds no pin and no endpoint."""
         try:
             while True:
-                request = self._channel.receive(Request, deadline_in(3 * IDLE_S))
+                request = self._channel.receive(PeerRequest, deadline_in(3 * IDLE_S))
                 try:
                     reply = self._answer(request)
                 except TierError as error:
@@ -66,14 +64,14 @@ class Session:
             if self._endpoint:
                 self._endpoint.close()
 
-    def _answer(self, request: Request) -> Message:
+    def _answer(self, request: PeerRequest) -> Message:
         if self._endpoint and not self._endpoint.alive:
             raise TierError("the RDMA driver has restarted")
         match request:
             case Exists(ids):
                 return Existing(self._source.exists(_record_ids(ids)))
-            case Pin() if request.stream or self._linked:
-                self._lend(request)
+            case Read() if request.stream or self._linked:
+                self._serve_read(request)
                 return Done()
             case Open() if not self._endpoint:
                 if isinstance(self._rdma, str):
@@ -86,14 +84,14 @@ class Session:
                 return Done()
         raise ConnectionError("a message came out of turn")
 
-    def _lend(self, pin: Pin) -> None:
+    def _serve_read(self, pin: Read) -> None:
         deadline = deadline_in(pin.hold_s)
         with self._source.pinned(_record_ids(pin.ids)) as found:
             records = [
                 record if record and record.size_bytes == size else None
                 for record, size in zip(found, pin.sizes_bytes, strict=True)
             ]
-            reply = Pinned([list(record.extents) if record else [] for record in records])
+            reply = Located([list(record.extents) if record else [] for record in records])
             if pin.stream:
                 # Each record is hashed while the one before it is on the wire.
                 self._channel.send(reply, deadline)
@@ -105,12 +103,12 @@ class Session:
                 for record in filter(None, records):
                     self._source.seal(record)
                 self._channel.send(reply, deadline)
-            self._channel.receive(Release, deadline)
+            self._channel.receive(EndRead, deadline)
 
 
 def refuse(channel: Channel, reason: str) -> None:
     """Hanging up with a request unread would reset the connection, and lose the reason."""
-    channel.receive(Request, deadline := deadline_in(1.0))
+    channel.receive(PeerRequest, deadline := deadline_in(1.0))
     channel.send(Refused(reason), deadline)
 
 

@@ -1,4 +1,4 @@
-"""Offers the pool to peers: answers from the index what a store would answer from its records."""
+"""Serves the pool to peers, as if it were a tier: records and markers come from the index."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -8,10 +8,12 @@ from typing import TypeVar
 
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.shm.index import Entry
+from vllm_kvplug.shm.leases import Lease
 from vllm_kvplug.shm.memory import PoolMemory
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.slots import record_extents
-from vllm_kvplug.storage.markers import chunk_labels, kind_marker, point_labels, point_markers
+from vllm_kvplug.storage.entry_records import labels_of
+from vllm_kvplug.storage.markers import point_markers
 from vllm_kvplug.storage.peer.listener import Listener
 from vllm_kvplug.storage.record import seal
 from vllm_kvplug.storage.tier import Record, RecordId
@@ -20,7 +22,7 @@ T = TypeVar("T")
 
 
 @asynccontextmanager
-async def offer(pool: Pool, memory: PoolMemory, listen: str) -> AsyncIterator[Listener]:
+async def serve_peers(pool: Pool, memory: PoolMemory, listen: str) -> AsyncIterator[Listener]:
     listener = Listener(listen, PoolSource(pool, memory))
     try:
         yield listener
@@ -35,7 +37,7 @@ class PoolSource:
         self.memory, self._pool = memory, pool
         self._loop = asyncio.get_running_loop()
         self._sealed_offsets: set[int] = set()
-        pool.store.on_evicted.append(self._forget)
+        pool.on_evicted.append(self._forget)
 
     def exists(self, ids: Sequence[RecordId]) -> list[bool]:
         labels_under = cache(self._labels_under)
@@ -43,20 +45,16 @@ class PoolSource:
 
     @contextmanager
     def pinned(self, ids: Sequence[RecordId]) -> Iterator[list[Record | None]]:
-        held: list[Entry] = []
+        def pin() -> tuple[Lease, list[Record | None]]:
+            found = [self._find(id) for id in ids]
+            entries = [each[0] for each in found if each]
+            return Lease.pin(self._pool, entries, len(entries)), [x and x[1] for x in found]
 
-        def pin(id: RecordId) -> Record | None:
-            if (found := self._pool.find_record(*id)) is None:
-                return None
-            entry, part = found
-            self._pool.store.hold(entry)
-            held.append(entry)
-            return Record(id, record_extents(entry.slots[part]))
-
+        lease, records = self._on_loop(pin)
         try:
-            yield self._on_loop(lambda: list(map(pin, ids)))
+            yield records
         finally:
-            self._loop.call_soon_threadsafe(self._release, held)
+            self._loop.call_soon_threadsafe(lease.release)
 
     def seal(self, record: Record) -> None:
         if (offset := record.extents[0][0]) not in self._sealed_offsets:
@@ -69,9 +67,12 @@ class PoolSource:
 
         return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
 
-    def _release(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            self._pool.store.release(entry)
+    def _find(self, id: RecordId) -> tuple[Entry, Record] | None:
+        for entry in self._pool.resident_entries(id.key):
+            part = entry.tree.part_of.get(id.label)
+            if part is not None and entry.slots and entry.slots[part]:
+                return entry, Record(id, record_extents(entry.slots[part]))
+        return None
 
     def _forget(self, entry: Entry) -> None:
         self._sealed_offsets.difference_update(
@@ -79,20 +80,11 @@ class PoolSource:
         )
 
     def _labels_under(self, key: Key) -> set[str]:
-        entries = (tree.entries.get(key) for tree in self._pool.store.trees.values())
-        return {label for entry in entries if entry is not None for label in _labels(entry)}
-
-
-def _labels(entry: Entry) -> Iterator[str]:
-    """Those of the records and markers that a store would hold under this entry's key."""
-    if entry.missing:
-        return
-    scope = entry.tree.scope
-    if entry.point:
-        yield from point_labels(scope)
-        yield kind_marker(entry.key, entry.point.kind).label
-    elif entry.parent is not None:
-        yield from chunk_labels(scope)
-    for position in entry.positions or ():
-        markers = point_markers(entry.key, position % scope.chunk_tokens, scope.chunk_tokens)
-        yield from (marker.label for marker in markers)
+        """Those of the records and markers that a tier would hold under this key."""
+        labels = set()
+        for entry in self._pool.resident_entries(key):
+            labels.update(labels_of(entry))
+            for position in entry.positions or ():
+                markers = point_markers(key, position, entry.tree.scope.chunk_tokens)
+                labels.update(marker.label for marker in markers)
+        return labels

@@ -1,30 +1,31 @@
-"""Collects which of a scope's chunks came and went, for an engine's KV events."""
+"""Records which of a scope's chunks were stored and evicted, for an engine's KV events."""
 
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.rpc.protocol import Changes
 from vllm_kvplug.shm.index import Entry, Tree
-from vllm_kvplug.shm.limits import MAX_WATCHED_CHANGES
-from vllm_kvplug.shm.store import Store
+from vllm_kvplug.shm.pool import Pool
+
+MAX_WATCHED_CHANGES = 1 << 16
 
 
-class Watcher:
-    def __init__(self, store: Store, tree: Tree) -> None:
-        self._store = store
+class ChangeLog:
+    def __init__(self, pool: Pool, tree: Tree) -> None:
+        self._pool = pool
         self._tree = tree
         self._changes: dict[Key, bool] = {}
         self._overflowed = False
-        store.on_resident.append(self._came)
-        store.on_evicted.append(self._went)
+        pool.on_resident.append(self._came)
+        pool.on_evicted.append(self._went)
 
-    def take(self) -> Changes:
+    def take(self) -> tuple[list[Key], list[Key], bool]:
+        """The chunks that became resident, those evicted, and whether changes were lost."""
         changes, self._changes = self._changes, {}
         overflowed, self._overflowed = self._overflowed, False
         resident = [key for key, came in changes.items() if came]
-        return Changes(resident, [key for key, came in changes.items() if not came], overflowed)
+        return resident, [key for key, came in changes.items() if not came], overflowed
 
     def close(self) -> None:
-        self._store.on_resident.remove(self._came)
-        self._store.on_evicted.remove(self._went)
+        self._pool.on_resident.remove(self._came)
+        self._pool.on_evicted.remove(self._went)
 
     def _came(self, entry: Entry) -> None:
         self._note(entry, True)

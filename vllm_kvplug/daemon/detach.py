@@ -1,0 +1,54 @@
+"""Runs a pool that an engine started (`serve --for-engine`), outside that engine's process tree."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable
+
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.config.toml_file import MAX_CONFIG_BYTES
+from vllm_kvplug.daemon.socket_files import AlreadyServing, open_private
+from vllm_kvplug.errors import ConfigError, KVPlugError
+from vllm_kvplug.rpc.endpoint import READY, log_path
+
+IDLE_EXIT_S = 15 * 60
+_MAX_LOG_BYTES = 8 << 20
+
+
+def read_given() -> Settings:
+    """The settings that `run_as_pool` passed to this process."""
+    try:
+        return Settings.parse(json.loads(sys.stdin.buffer.read(2 * MAX_CONFIG_BYTES)))
+    except ValueError:
+        raise ConfigError("the settings that were passed are not JSON, or are too long") from None
+
+
+def serve_detached(serve: Callable[[Settings, Callable[[], None]], None]) -> None:
+    """Leave the engine's process tree, all of which vLLM kills, and `serve(settings, on_ready)`."""
+    settings = read_given()
+    log = open_private(log_path(settings.socket), os.O_WRONLY | os.O_APPEND)
+    if os.fstat(log).st_size > _MAX_LOG_BYTES:
+        os.ftruncate(log, 0)
+    if os.fork():
+        os._exit(0)
+    with contextlib.suppress(OSError):  # A worker may be bound to a few cores.
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
+
+    # The engine reads until the pipe closes, so no child of a tier may inherit it.
+    engine = os.fdopen(os.dup(sys.stderr.fileno()), "w", errors="replace")
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    os.close(log)
+
+    def tell(text: str) -> None:
+        with contextlib.suppress(OSError, ValueError), engine:  # It died, or was told already.
+            engine.write(text)
+
+    try:
+        serve(settings, lambda: tell(READY))
+    except AlreadyServing:
+        tell(READY)
+    except KVPlugError as error:
+        tell(f"kvplug: {error}")
+        raise
