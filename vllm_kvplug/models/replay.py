@@ -4,13 +4,13 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from vllm_kvplug.errors import ConfigError, PoolError
+from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.plan import DeploymentPlan
 from vllm_kvplug.models.policies import CachePolicy, Eviction, States
 from vllm_kvplug.models.sizing import split_into_groups
 from vllm_kvplug.models.trace import TokenRun, TraceRequest
 from vllm_kvplug.prefix import lookup
-from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.entries import MAX_KEYS, PointKind
 from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
 from vllm_kvplug.prefix.sampling import KindSampler
@@ -53,10 +53,11 @@ def replay(
     for request in requests:
         count += 1
         input_tokens += (prompt_tokens := sum(length for _, length in request.prompt))
-        try:
-            hit = engine.serve(request)
-        except PoolError as error:
-            raise ConfigError(f"the pool refuses request {count:,} of the trace: {error}") from None
+        if prompt_tokens // plan.geometry.chunk_tokens >= MAX_KEYS:
+            raise ConfigError(
+                f"request {count:,} of the trace is past a pool's limit of {MAX_KEYS:,} chunks"
+            )
+        hit = engine.serve(request)
         hit_tokens[hit.point.kind if hit.point else CHUNK_HIT] += hit.position
         shortfall_tokens += hit.shortfall_tokens(prompt_tokens) if engine.needs_point else 0
     rate = sum(hit_tokens.values()) / max(input_tokens, 1)
@@ -98,9 +99,8 @@ class _SimulatedEngine:
 
         length = len(tokens)
         if geometry.needs_point and request.partial_block_tokens:
-            length += (
-                1 - request.partial_block_tokens
-            )  # No later prompt is known to share the rest.
+            # No later prompt is known to share the rest.
+            length += 1 - request.partial_block_tokens
         planned = self._planner.plan(Prompt(tokens, length), hit)
         points = {position: kind for position, kind in planned.items() if self._admits(kind)}
         self._store(chain, len(tokens), hit.resident_chunks, points)
