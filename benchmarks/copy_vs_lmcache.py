@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.spread import Spread
-from vllm_kvplug.cli.bench.copy_cases import CASES, Case, Workload
+from vllm_kvplug.cli.bench.copy_cases import CASES, CopyCase, Workload
 from vllm_kvplug.cli.bench.copy_speed import MIN_BYTES, alternate, speedups, verify
 from vllm_kvplug.shm.memory import PAGE_BYTES, create_memory
 from vllm_kvplug.transfer.select import copier_for
@@ -47,7 +47,7 @@ def measure(min_bytes: int = MIN_BYTES) -> Figures:
     return Figures(rows, statistics.geometric_mean(medians), min(medians))
 
 
-def _compare(case: Case, min_bytes: int) -> list[Row]:
+def _compare(case: CopyCase, min_bytes: int) -> list[Row]:
     block_bytes = case.layers * case.layer[0].page_stride_bytes
     if case.slot_tokens < case.group.tokens_per_block:
         min_bytes += -min_bytes % block_bytes
@@ -71,7 +71,7 @@ def _compare(case: Case, min_bytes: int) -> list[Row]:
     return rows
 
 
-def _lmcache_copies(case: Case, workload: Workload):
+def _lmcache_copies(case: CopyCase, workload: Workload):
     """Its gather and its scatter of the workload's blocks, checked by a round trip."""
     os.environ["LMCACHE_TRACK_USAGE"] = "false"
     os.environ.setdefault("LMCACHE_LOG_LEVEL", "WARNING")  # It logs two lines for each copy.

@@ -8,10 +8,10 @@ from vllm_kvplug.cli.bench.tier_speed import time_rounds
 from vllm_kvplug.sizes import format_size
 
 COLUMNS = {
-    "get, GB/s": lambda s: TOTAL_BYTES / 1e9 / s.get,
-    "get speed / plain file read": lambda s: s.read / s.get,
-    "put speed / plain file write": lambda s: s.write / s.put,
-    "load time with writes queued / when idle": lambda s: s.busy / s.idle,
+    "get, GB/s": lambda s: TOTAL_BYTES / 1e9 / s["get"],
+    "get speed / plain file read": lambda s: s["file_read"] / s["get"],
+    "put speed / plain file write": lambda s: s["file_write"] / s["put"],
+    "load time with writes queued / when idle": lambda s: s["busy_load"] / s["idle_load"],
 }
 METHOD = f"""\
 A private pool writes {format_size(TOTAL_BYTES)} through LMCache and loads it again on several

@@ -8,10 +8,10 @@ from vllm_kvplug.sizes import format_size
 
 URL = "tcp://127.0.0.1:0"
 COLUMNS = {
-    "load, GB/s": lambda s: TOTAL_BYTES / 1e9 / s.get,
-    "speed / one plain socket": lambda s: s.socket / s.get,
-    "the same, on a first load": lambda s: s.socket / s.first_get,
-    "speed / four plain sockets": lambda s: s.four_sockets / s.get,
+    "load, GB/s": lambda s: TOTAL_BYTES / 1e9 / s["get"],
+    "speed / one plain socket": lambda s: s["socket"] / s["get"],
+    "the same, on a first load": lambda s: s["socket"] / s["first_get"],
+    "speed / four plain sockets": lambda s: s["four_sockets"] / s["get"],
 }
 METHOD = f"""\
 One pool loads {format_size(TOTAL_BYTES)} from another over loopback, on up to four connections, and

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.pools import KVPLUG
-from vllm_kvplug.cli.bench.peer_speed import measure
+from vllm_kvplug.cli.bench.peer_speed import time_rounds
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.storage.peer import source as peering
 
@@ -29,4 +29,4 @@ def test_it_needs_no_secret_and_prints_every_figure(monkeypatch):
 def test_a_load_that_fails_its_checksums_is_not_timed(monkeypatch):
     monkeypatch.setattr(peering, "seal", lambda view, record: None)
     with pytest.raises(TierError, match="did not return every record"):
-        measure("tcp://127.0.0.1:0", 65_536, 3, rounds=1)
+        time_rounds("tcp://127.0.0.1:0", 65_536, 3, rounds=1)

@@ -6,21 +6,24 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
-from rich.table import Table
 
+from vllm_kvplug.cli.options import Json
+from vllm_kvplug.cli.terminal import table
 from vllm_kvplug.errors import ConfigError
 
 if TYPE_CHECKING:
     import torch
 
-    from vllm_kvplug.cli.bench.copy_speed import Speed
+_HEADINGS = "case", "MiB", "store\nGB/s", "store vs\nmemcpy", "load\nGB/s", "load vs\nmemcpy"
 
 
 def bench_copy(
-    as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
-    device: Annotated[str, typer.Option(help="Where the pages lie: cpu, cuda or cuda:N.")] = "cpu",
+    as_json: Json = False,
+    device: Annotated[
+        str, typer.Option(help="The KV cache's device: cpu, cuda or cuda:N.")
+    ] = "cpu",
 ) -> None:
-    """Time stores and loads beside a memcpy of the same bytes.
+    """Time stores and loads, relative to a memcpy of the same bytes.
 
     Each case copies at least 256 MiB of a real model's cache, on one thread, and checks the bytes.
 
@@ -41,7 +44,11 @@ def bench_copy(
     if as_json:
         print(json.dumps([speed._asdict() for speed in speeds], indent=2))
     else:
-        Console().print(_table(speeds))
+        rows = []
+        for case_name, size_bytes, store, load, store_ratio, load_ratio in speeds:
+            figures = f"{store:.1f}", f"{store_ratio:.2f}", f"{load:.1f}", f"{load_ratio:.2f}"
+            rows.append((case_name, str(size_bytes >> 20), *figures))
+        Console().print(table(_HEADINGS, rows))
 
 
 def _device(name: str) -> "torch.device":
@@ -60,19 +67,3 @@ def _device(name: str) -> "torch.device":
     if index >= count:
         raise ConfigError(f"--device {name}: torch {torch.__version__} finds {count} CUDA devices")
     return torch.device("cuda", index)
-
-
-def _table(speeds: "list[Speed]") -> Table:
-    table = Table("case", box=None, pad_edge=False)
-    for title in ("MiB", "store\nGB/s", "store vs\nmemcpy", "load\nGB/s", "load vs\nmemcpy"):
-        table.add_column(title, justify="right")
-    for speed in speeds:
-        table.add_row(
-            speed.case,
-            f"{speed.size_bytes >> 20}",
-            f"{speed.store_gb_per_s:.1f}",
-            f"{speed.store_vs_memcpy:.2f}",
-            f"{speed.load_gb_per_s:.1f}",
-            f"{speed.load_vs_memcpy:.2f}",
-        )
-    return table

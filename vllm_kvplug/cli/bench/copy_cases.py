@@ -15,7 +15,7 @@ from vllm_kvplug.transfer.copier import Copy, Pages
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class CopyCase:
     name: str
     group: Group
     slot_tokens: int
@@ -40,28 +40,28 @@ def _cpu_backend_layer(heads: int, dim: int, tokens: int) -> tuple[Plane, ...]:
 
 
 CASES = (
-    Case(
+    CopyCase(
         "Kimi-K3 at DCP8",
         FullAttention(12_288, dcp=8),
         slot_tokens=1_536,
         layers=24,
         layer=(Plane(0, 0, 1_536 * 576, 576),),
     ),
-    Case(
+    CopyCase(
         "Qwen3.5-27B state",
         RecurrentState(784),
         slot_tokens=784,
         layers=48,
         layer=(Plane(0, 0, 784 * 4_096, 3 * 10_240 * 2 + 48 * 128 * 128 * 4),),
     ),
-    Case(
+    CopyCase(
         "Llama-3.1-8B, blocks of 16",
         FullAttention(16),
         slot_tokens=256,
         layers=32,
         layer=(Plane(0, 0, 16 * 4_096, 4_096),),
     ),
-    Case(
+    CopyCase(
         "Llama-3.1-8B, CPU backend's layout",
         FullAttention(128),
         slot_tokens=256,
@@ -75,7 +75,7 @@ CASES = (
 class Workload:
     """One request of at least `min_bytes`, in shuffled blocks of pages full of random bytes."""
 
-    def __init__(self, case: Case, min_bytes: int, device: torch.device) -> None:
+    def __init__(self, case: CopyCase, min_bytes: int, device: torch.device) -> None:
         group = case.group
         planes = tuple(replace(p, buffer=layer) for layer in range(case.layers) for p in case.layer)
         layout = PageLayout(case.name, planes, group.rows_per_block, pages=0)

@@ -1,4 +1,4 @@
-"""Times a copier beside one contiguous copy of as many bytes, and checks what it copied."""
+"""Times a copier against one contiguous copy of as many bytes, and checks what it copied."""
 
 import ctypes
 import statistics
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_kvplug.cli.bench.copy_cases import Case, Workload
+from vllm_kvplug.cli.bench.copy_cases import CopyCase, Workload
 from vllm_kvplug.errors import KVPlugError
 from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory, create_memory
 from vllm_kvplug.transfer.copier import Copier
@@ -18,7 +18,7 @@ MIN_BYTES = 256 << 20
 ROUNDS = 9
 
 
-class Speed(NamedTuple):
+class CopySpeed(NamedTuple):
     """Medians. A ratio of 1 is the speed of the contiguous copy."""
 
     case: str
@@ -29,7 +29,9 @@ class Speed(NamedTuple):
     load_vs_memcpy: float
 
 
-def measure(case: Case, copier: Copier, device: torch.device, min_bytes: int = MIN_BYTES) -> Speed:
+def measure(
+    case: CopyCase, copier: Copier, device: torch.device, min_bytes: int = MIN_BYTES
+) -> CopySpeed:
     workload = Workload(case, min_bytes, device)
     memory, copies = create_memory(workload.pool_bytes), workload.copies()
     verify(copier, workload, memory)
@@ -42,7 +44,7 @@ def measure(case: Case, copier: Copier, device: torch.device, min_bytes: int = M
             "load": lambda: copier.load(memory, copies),
         }
     )
-    return Speed(
+    return CopySpeed(
         case.name,
         workload.size_bytes,
         round(workload.size_bytes / statistics.median(seconds["store"]) / 1e9, 2),
@@ -69,7 +71,7 @@ def speedups(seconds: list[float], other_seconds: list[float]) -> list[float]:
 
 
 def verify(copier: Copier, workload: Workload, memory: PoolMemory) -> None:
-    """Hold a store, and a load into wiped pages, against plain torch."""
+    """Compare a store, and a load into zeroed pages, with what plain torch copies."""
     copies, buffers = workload.copies(), workload.pages.buffers
     plain, expected = PlainCopier(buffers[0].device), create_memory(memory.size_bytes)
     plain.store(expected, copies, plain.mark())
@@ -86,7 +88,7 @@ def verify(copier: Copier, workload: Workload, memory: PoolMemory) -> None:
 def _memcpy(size_bytes: int, device: torch.device) -> tuple[Callable[[], object], ...]:
     """One copy out of the device's memory, and one back in."""
     paged = torch.ones(size_bytes + PAGE_BYTES, dtype=torch.uint8, device=device)
-    # Page-aligned, like the pool. Between other places in a page, memcpy can be 3 times slower.
+    # Page-aligned, like the pool. At other offsets in a page, memcpy can be 3 times slower.
     paged = paged.narrow(0, -paged.data_ptr() % PAGE_BYTES, size_bytes)
     if device.type == "cpu":
         memory = create_memory(size_bytes + PAGE_BYTES)
