@@ -13,6 +13,7 @@ from tests.support.prompts import HYBRID, Prompt
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.doctor import host, run_checks, tiers, versions
 from vllm_kvplug.prefix.queries import Match
+from vllm_kvplug.rpc.protocol import PROTOCOL_VERSION
 from vllm_kvplug.shm.memory import create_memory
 from vllm_kvplug.storage.verbs import VerbsPort
 
@@ -127,7 +128,7 @@ def test_a_frozen_or_differing_pool_is_reported(pool):
     pool.freeze()
     assert "kvplug stop" in troubles(pool.settings_with(pool_timeout=0.1))["socket"]
     with PoolProcess(command=NEWER_KVPLUG) as newer:
-        assert "speaks protocol 2" in troubles(newer.settings)["socket"]
+        assert f"speaks protocol {PROTOCOL_VERSION + 1}" in troubles(newer.settings)["socket"]
 
 
 @pytest.mark.slow

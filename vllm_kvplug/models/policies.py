@@ -25,8 +25,8 @@ class CachePolicy(NamedTuple):
     def label(self) -> str:
         name = {
             States.RESUME_POINTS: "kvplug",
-            States.EVERY_CHUNK: "one state per chunk",
-            States.WHOLE_BLOCKS: "whole blocks, one state per block",
+            States.EVERY_CHUNK: "a state in every chunk",
+            States.WHOLE_BLOCKS: "whole blocks, a state in each",
         }[self.states]
         return f"{name} (LRU)" if self.eviction is Eviction.LRU else name
 
