@@ -98,7 +98,7 @@ class Cache:
 
     def holding(self):
         from vllm_kvplug.engines.vllm.compat import read_groups
-        from vllm_kvplug.engines.vllm.ranks import read_holdings
+        from vllm_kvplug.engines.vllm.ranks import read_shards
 
         config = SimpleNamespace(
             compilation_config=SimpleNamespace(static_forward_context=self.modules),
@@ -109,7 +109,7 @@ class Cache:
             model_config=SimpleNamespace(hf_text_config=SimpleNamespace(to_dict=dict)),
             speculative_config=None,
         )
-        (holding,) = read_holdings(config, read_groups(self.plan), self.views)
+        (holding,) = read_shards(config, read_groups(self.plan), self.views)
         return holding
 
 

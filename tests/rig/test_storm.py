@@ -56,24 +56,24 @@ def test_a_row_off_by_one_is_caught(caught, monkeypatch):
 def test_swapped_ranks_are_caught(caught, monkeypatch, name):
     from vllm_kvplug.engines.vllm import worker
 
-    read_holdings, ranks = worker.read_holdings, iter([0, 1, 1, 0])
+    read_shards, ranks = worker.read_shards, iter([0, 1, 1, 0])
 
     def second_replica_swaps(config, *args):
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.rank = next(ranks)
-        return read_holdings(config, *args)
+        return read_shards(config, *args)
 
-    monkeypatch.setattr(worker, "read_holdings", second_replica_swaps)
+    monkeypatch.setattr(worker, "read_shards", second_replica_swaps)
     caught(name, "wrong rows|wrong state")
 
 
 def test_a_stale_state_is_caught(caught, monkeypatch):
-    from vllm_kvplug.engines.vllm.offers import snapshot_at
+    from vllm_kvplug.connector.jobs import snapshot_at
 
-    def one_token_late(schema, admission, position, *args):
-        late = min(position + 1, admission.chain.last_position)
-        return snapshot_at(schema, admission, late, *args)
+    def one_token_late(schema, chain, position, *args):
+        late = min(position + 1, chain.last_position)
+        return snapshot_at(schema, chain, late, *args)
 
     monkeypatch.setattr("vllm_kvplug.engines.vllm.replies.snapshot_at", one_token_late)
     caught("recurrent", "wrong state")
@@ -100,16 +100,16 @@ def test_nan_left_in_a_partly_loaded_block_is_caught(caught, monkeypatch):
 
 
 def test_a_leaked_block_is_caught(caught, monkeypatch):
-    from vllm_kvplug.engines.vllm.holds import Holds
+    from vllm_kvplug.engines.vllm.pending_stores import PendingStores
 
-    hold, calls = Holds.hold, itertools.count()
+    add, calls = PendingStores.add, itertools.count()
 
     def first_holds_one_more(self, *args):
         if next(calls) == 0:
             self._block_pool.touch([self._block_pool.blocks[1]])
-        return hold(self, *args)
+        return add(self, *args)
 
-    monkeypatch.setattr(Holds, "hold", first_holds_one_more)
+    monkeypatch.setattr(PendingStores, "add", first_holds_one_more)
     caught("dense", "blocks are still held", requests=5)
 
 

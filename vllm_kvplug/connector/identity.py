@@ -1,53 +1,46 @@
-"""Names a checkpoint, an adapter or a config by its contents, never by its path."""
+"""The namespace of an engine's keys. Two engines share entries only if theirs are equal.
+
+It covers contents, never paths. Each adapter adds the settings by which its engine changes KV.
+"""
 
 import json
-import os
+import logging
 import re
+import secrets
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import psutil
-from huggingface_hub import try_to_load_from_cache
-
-from vllm_kvplug.connector.weights import fingerprint
+from vllm_kvplug.connector.weights import weights_key
 from vllm_kvplug.prefix.keys import Key, derive_key
+from vllm_kvplug.prefix.shards import Schema
 
-FORMATS_READ_FROM_THE_CHECKPOINT = (
-    "auto",
-    "bitsandbytes",
-    "fastsafetensors",
-    "gguf",
-    "hf",
-    "instanttensor",
-    "mistral",
-    "pt",
-    "runai_streamer",
-    "safetensors",
-    "sharded_state",
-)
+logger = logging.getLogger(__name__)
+
 _ADAPTER_SAMPLE_BYTES = 16 << 20
 
 
-def local_folder(
-    name: str, known_file: str, revision: str | None = None, cache: str | None = None
-) -> Path | None:
-    if os.path.exists(name):
-        return Path(name)
-    try:
-        found = try_to_load_from_cache(name, known_file, cache_dir=cache, revision=revision)
-    except ValueError:
-        return None
-    return Path(found).parent if isinstance(found, str) else None
+def namespace_of(schema: Schema, model_keys: Iterable[Key | None]) -> Key:
+    """From each worker's model key. If one is unknown, the namespace is private to this engine."""
+    models = sorted({key.hex() if key else "" for key in model_keys})
+    if "" in models:
+        logger.warning(
+            "kvplug cannot tell which weights were loaded (dummy, streamed, open to updates, or "
+            "changed on disk since start-up), so no other engine or later run will reuse this "
+            "one's cache"
+        )
+        return random_key()
+    labels = [shard.label for shard in schema.shards]
+    return derive_key(models, labels, schema.geometry.chunk_tokens)
 
 
-def weights_key(folder: Path, *sample_bytes: int) -> Key | None:
-    # A hub snapshot is immutable, though this very engine may have just downloaded it.
-    immutable = folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)
-    loaded_after = float("inf") if immutable else psutil.Process().create_time()
-    return fingerprint(folder, loaded_after, *sample_bytes)
+def random_key() -> Key:
+    """For what cannot be named by its contents: nobody else will ever derive it."""
+    return Key(secrets.token_bytes(32))
 
 
 def adapter_key(folder: Path | None) -> Key | None:
+    """Covers a LoRA adapter's weights and config. None if they are unknown."""
     if folder is None or not (weights := weights_key(folder, _ADAPTER_SAMPLE_BYTES)):
         return None
     try:
@@ -58,7 +51,7 @@ def adapter_key(folder: Path | None) -> Key | None:
 
 
 def without_paths(config: Any) -> Any:
-    """In a fixed order, and less what says where or when a checkpoint was saved."""
+    """`config` in a fixed order, without the fields that say where or when it was saved."""
     if isinstance(config, set | frozenset):
         return sorted(map(str, config))
     if not isinstance(config, dict):

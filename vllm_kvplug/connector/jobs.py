@@ -4,16 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_kvplug.prefix.entries import Point
-from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.entries import Point, PointKind
+from vllm_kvplug.prefix.keys import Chain, Key
+from vllm_kvplug.prefix.shards import Schema
 from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.regions import NULL_BLOCK
 
 Tables = Sequence[Sequence[int]]
 """One block table for each group."""
 
 
 class BlockCopy(NamedTuple):
-    """Sets one group's running state aside, in a spare block of the engine's."""
+    """Copies one group's running state to a spare block, before the next step overwrites it."""
 
     group_index: int
     source: int
@@ -36,8 +38,8 @@ class Snapshot:
 
 
 @dataclass(frozen=True, slots=True)
-class Store:
-    """Offers the chunks of `chain` deeper than `skip_chunks`, and some resume points."""
+class StoreJob:
+    """Stores `snapshots` and the chunks of `chain` after `skip_chunks`, where they are new."""
 
     chain: list[Key]
     skip_chunks: int
@@ -49,7 +51,7 @@ class Store:
         return [copy for snapshot in self.snapshots for copy in snapshot.block_copies]
 
     def reads(self, geometry: Geometry) -> Iterator[tuple[int, Sequence[int], range]]:
-        """Each group's index and table, and the tokens read from it, for all that is offered."""
+        """Each group's index and table, and the tokens that the job may read from it."""
         size = geometry.chunk_tokens
         tokens = range(self.skip_chunks * size, (len(self.chain) - 1) * size)
         for index, group in enumerate(geometry.groups):
@@ -60,7 +62,7 @@ class Store:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class LoadJob:
     """Restores `tokens` from the chunks of `chain` and from `point`. Writes no other token."""
 
     chain: list[Key]
@@ -78,3 +80,23 @@ class Load:
         if geometry.needs_point:
             return self.tokens.stop == self.point.position
         return self.tokens.stop <= self.point.position
+
+
+class JobResult(NamedTuple):
+    """How a job ended. A store is ok even if the pool already had its entries, or had no room."""
+
+    ok: bool
+    size_bytes: int
+    seconds: float
+
+
+def snapshot_at(
+    schema: Schema, chain: Chain, position: int, kind: PointKind, tables: Tables
+) -> Snapshot | None:
+    """None if the engine has freed a block that the point needs."""
+    snapshot = Snapshot(schema.point(chain.point_key(position), position, kind), tables)
+    for index, table, tokens in snapshot.reads(schema.geometry):
+        columns = schema.geometry.groups[index].columns(tokens)
+        if columns.stop > len(table) or NULL_BLOCK in table[columns.start : columns.stop]:
+            return None
+    return snapshot

@@ -12,7 +12,7 @@ import torch
 
 from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.config.settings import Settings
-from vllm_kvplug.connector.jobs import Load, Store, Tables
+from vllm_kvplug.connector.jobs import JobResult, LoadJob, StoreJob, Tables
 from vllm_kvplug.errors import GeometryError, PoolError
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.shards import Schema, Shard
@@ -30,16 +30,7 @@ _QUIET_S = 60.0
 
 
 @dataclass(frozen=True, slots=True)
-class Moved:
-    """How a job ended. A store of what the pool has already, or has no room for, is ok."""
-
-    ok: bool
-    size_bytes: int
-    seconds: float
-
-
-@dataclass(frozen=True, slots=True)
-class _Holding:
+class _LocalShard:
     group_index: int
     projector: Projector
     pages: Pages
@@ -57,36 +48,36 @@ class Mover:
         settings: Settings,
         schema: Schema,
         scope: Scope,
-        held: Sequence[tuple[Shard, Pages]],
+        shards: Sequence[tuple[Shard, Pages]],
         copier: Copier,
         counts_hits: bool = True,
     ) -> None:
-        """Of the ranks on one host, only one `counts_hits`: they all run the same loads."""
+        """All ranks on a host run the same loads, so only the first of them `counts_hits`."""
         self._counts_hits = counts_hits
         self._geometry = schema.geometry
         self._copier = copier
-        self._holdings = {
-            schema.shards.index(shard): _Holding(
+        self._shards = {
+            schema.shards.index(shard): _LocalShard(
                 shard.group_index, Projector(shard.group, pages.layout, shard.dcp_rank), pages
             )
-            for shard, pages in held
+            for shard, pages in shards
         }
-        self._stores = _Lane("store", settings, scope, self._store)
-        self._loads = _Lane("load", settings, scope, self._load)
+        self._stores = _JobThread("store", settings, scope, self._store)
+        self._loads = _JobThread("load", settings, scope, self._load)
 
-    def store(self, job: Store) -> Future[Moved]:
+    def store(self, job: StoreJob) -> Future[JobResult]:
         """Its block copies are queued on the engine's stream before this returns."""
         try:
             for group_index, source, target in job.block_copies:
-                for holding in self._holdings.values():
-                    if holding.group_index == group_index:
-                        copy_page(holding.pages, source, target)
+                for shard in self._shards.values():
+                    if shard.group_index == group_index:
+                        copy_page(shard.pages, source, target)
         except Exception:
-            logger.exception("A state could not be set aside, and is not stored")
+            logger.exception("A state could not be copied to its spare block, and is not stored")
             job = replace(job, snapshots=())
         return self._stores.submit(job, self._copier.mark())
 
-    def load(self, job: Load) -> Future[Moved]:
+    def load(self, job: LoadJob) -> Future[JobResult]:
         return self._loads.submit(job, self._copier.mark())
 
     def close(self) -> None:
@@ -94,15 +85,15 @@ class Mover:
         self._loads.close()
         self._stores.close()
 
-    def _store(self, client: PoolClient, job: Store, after: object) -> int:
+    def _store(self, client: PoolClient, job: StoreJob, after: object) -> int:
         self._check_groups(job.tables, *(snapshot.tables for snapshot in job.snapshots))
         for group_index, table, tokens in job.reads(self._geometry):
-            for holding in self._holdings.values():
-                if holding.group_index == group_index:
-                    holding.projector.check(table, tokens)
+            for shard in self._shards.values():
+                if shard.group_index == group_index:
+                    shard.projector.check(table, tokens)
 
         points = [snapshot.point for snapshot in job.snapshots]
-        granted = client.call(Reserve(job.chain, job.skip_chunks, points, list(self._holdings)))
+        granted = client.call(Reserve(job.chain, job.skip_chunks, points, list(self._shards)))
         if not isinstance(granted, Granted) or granted.lease == NO_LEASE:
             return 0
         try:
@@ -117,18 +108,18 @@ class Mover:
         client.call(Commit(granted.lease))
         return _size_bytes(copies)
 
-    def _load(self, client: PoolClient, job: Load, after: object) -> int:
+    def _load(self, client: PoolClient, job: LoadJob, after: object) -> int:
         self._check_groups(job.tables)
         if not job.is_complete(self._geometry):
             raise GeometryError(f"what was found cannot restore {job.tokens.stop:,} tokens")
         blanks = [
-            Blank(h.pages, h.projector.rest_of_block(job.tables[h.group_index], job.tokens.stop))
-            for h in self._holdings.values()
+            Blank(s.pages, s.projector.rest_of_block(job.tables[s.group_index], job.tokens.stop))
+            for s in self._shards.values()
         ]
 
         skip_chunks = job.tokens.start // self._geometry.chunk_tokens
         point_key = job.point.key if job.point else None
-        parts = list(self._holdings)
+        parts = list(self._shards)
         granted = client.call(Pin(job.chain, skip_chunks, point_key, parts, self._counts_hits))
         if not isinstance(granted, Granted):
             raise PoolError("the entries were evicted after the lookup")
@@ -142,7 +133,7 @@ class Mover:
                 ]
             self._copier.load(client.memory, copies, blanks, after)
         finally:
-            # The answer also proves that the pin held for the whole copy.
+            # A lease ends with its connection, so this reply proves that it lasted the copy.
             client.call(Release(granted.lease))
         return _size_bytes(copies)
 
@@ -153,10 +144,10 @@ class Mover:
                     f"{len(tables)} block tables for {len(self._geometry.groups)} groups"
                 )
 
-    def _check_nothing_is_missing(self, job: Load, skip_chunks: int, granted: Granted) -> None:
-        chunked = sum(h.projector.group.in_chunks for h in self._holdings.values())
+    def _check_nothing_is_missing(self, job: LoadJob, skip_chunks: int, granted: Granted) -> None:
+        chunked = sum(s.projector.group.in_chunks for s in self._shards.values())
         chunks = chunked * max(len(job.chain) - 1 - skip_chunks, 0)
-        points = sum(job.point.part_bytes[part] > 0 for part in self._holdings) if job.point else 0
+        points = sum(job.point.part_bytes[part] > 0 for part in self._shards) if job.point else 0
         if (len(granted.chunks), len(granted.points)) != (chunks, points):
             raise PoolError("the pool pinned other objects than were asked for")
 
@@ -166,16 +157,16 @@ class Mover:
     def _point_copy(
         self, slot: Slot, tables: Tables, position: int, only: range | None = None
     ) -> Copy:
-        group = self._geometry.groups[self._holdings[slot.part].group_index]
+        group = self._geometry.groups[self._shards[slot.part].group_index]
         return self._copy(slot, tables, self._geometry.point_span(group, position), only)
 
     def _copy(self, slot: Slot, tables: Tables, stored: range, only: range | None) -> Copy:
-        holding = self._holdings[slot.part]
-        region = holding.projector.project(tables[holding.group_index], stored, only)
-        return Copy(holding.pages, region, slot.extents)
+        shard = self._shards[slot.part]
+        region = shard.projector.project(tables[shard.group_index], stored, only)
+        return Copy(shard.pages, region, slot.extents)
 
 
-class _Lane(Generic[Job]):
+class _JobThread(Generic[Job]):
     """A thread that runs jobs of one kind in order, on its own connection."""
 
     def __init__(
@@ -190,21 +181,21 @@ class _Lane(Generic[Job]):
         self._client = PoolClient(settings, scope, map_memory=True)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"kvplug-{name}")
 
-    def submit(self, job: Job, after: object) -> Future[Moved]:
+    def submit(self, job: Job, after: object) -> Future[JobResult]:
         return self._thread.submit(self._attempt, job, after, time.monotonic())
 
     def close(self) -> None:
         self._thread.shutdown()
         self._client.close()
 
-    def _attempt(self, job: Job, after: object, submitted: float) -> Moved:
+    def _attempt(self, job: Job, after: object, submitted: float) -> JobResult:
         try:
             with torch.inference_mode():
                 size_bytes = self._run(self._client, job, after)
-            return Moved(True, size_bytes, time.monotonic() - submitted)
+            return JobResult(True, size_bytes, time.monotonic() - submitted)
         except Exception as error:
             self._failures.note(error)
-        return Moved(False, 0, time.monotonic() - submitted)
+        return JobResult(False, 0, time.monotonic() - submitted)
 
 
 class _FailureLog:

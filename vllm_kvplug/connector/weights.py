@@ -6,16 +6,55 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 from blake3 import blake3
+from huggingface_hub import try_to_load_from_cache
 
 from vllm_kvplug.prefix.keys import Key, derive_key
 
+FORMATS_READ_FROM_THE_CHECKPOINT = (
+    "auto",
+    "bitsandbytes",
+    "fastsafetensors",
+    "gguf",
+    "hf",
+    "instanttensor",
+    "mistral",
+    "pt",
+    "runai_streamer",
+    "safetensors",
+    "sharded_state",
+)
+"""The load formats under which an engine's weights are the files in its model folder."""
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 PIECE_BYTES = 4096
 MAX_HEADER_BYTES = 256 << 20
 MAX_WHOLE_BYTES = 8 << 30
 _TRAINED_BY_ROW = re.compile(r"(embed_tokens|embeddings?|wte)\.weight$")
 """A fine-tune may change only the rows of a few special tokens, which a sample would miss."""
+
+
+def local_folder(
+    name: str, known_file: str, revision: str | None = None, cache: str | None = None
+) -> Path | None:
+    """A local path, or the Hugging Face cache's folder of a repository that has `known_file`."""
+    if os.path.exists(name):
+        return Path(name)
+    try:
+        found = try_to_load_from_cache(name, known_file, cache_dir=cache, revision=revision)
+    except ValueError:
+        return None
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def weights_key(folder: Path | None, *sample_bytes: int) -> Key | None:
+    """The fingerprint of what this process has loaded from `folder`; None if that is unknown."""
+    if folder is None:
+        return None
+    # A hub snapshot is immutable, though this very engine may have just downloaded it.
+    immutable = folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)
+    loaded_after = float("inf") if immutable else psutil.Process().create_time()
+    return fingerprint(folder, loaded_after, *sample_bytes)
 
 
 def weight_files(checkpoint: Path) -> list[Path]:
@@ -32,7 +71,7 @@ def weight_files(checkpoint: Path) -> list[Path]:
 def fingerprint(checkpoint: Path, loaded_after: float, sample_bytes: int = 256 << 20) -> Key | None:
     """Hash about `sample_bytes`, spread over every tensor, and token embeddings whole.
 
-    None where the files cannot vouch for what an engine loaded: there are none, they cannot be
+    None if the files may not be what the engine loaded: there are none, they cannot be
     read, or one changed after the time `loaded_after`.
     """
     try:

@@ -42,6 +42,10 @@ class Geometry:
         return not all(group.in_chunks for group in self.groups)
 
     @property
+    def has_states(self) -> bool:
+        return any(group.is_recurrent for group in self.groups)
+
+    @property
     def position_step_tokens(self) -> int:
         """Resume points lie at multiples of this."""
         return math.lcm(*(group.position_step_tokens for group in self.groups))

@@ -192,7 +192,7 @@ def test_with_chunked_prefill_off_no_step_is_cut_and_the_prompts_end_is_kept(poo
 
 def test_an_sglang_with_another_cut_method_gets_a_warning_and_fewer_hits(pool, monkeypatch, capsys):
     monkeypatch.setattr(PrefillAdder, "_mamba_branch_cut", lambda self, req, **renamed: None)
-    compat._wrap_branch_cut.cache_clear()
+    compat.hook_prefill_cuts.cache_clear()
     try:
         for _ in range(2):
             with chat_rank(pool, "small-gdn") as rank:
@@ -200,5 +200,5 @@ def test_an_sglang_with_another_cut_method_gets_a_warning_and_fewer_hits(pool, m
                 assert serve_from_the_pool(rank, CHAT[1]) >= 640
                 assert rank.prefill_steps == 2
     finally:
-        compat._wrap_branch_cut.cache_clear()
+        compat.hook_prefill_cuts.cache_clear()
     assert capsys.readouterr().err.count("cannot end a prefill step") == 1

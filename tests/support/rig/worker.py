@@ -82,8 +82,8 @@ class Worker:
             self._connect(cache_config, views)
 
     def get_kv_connector_handshake_metadata(self):
-        introduction = self.connector.get_handshake_metadata()
-        return {(self._stage, self._tp_rank): over_the_wire(introduction)}
+        handshake = self.connector.get_handshake_metadata()
+        return {(self._stage, self._tp_rank): over_the_wire(handshake)}
 
     def compile_or_warm_up_model(self):
         return SimpleNamespace(language_model=0, encoder=0)

@@ -1,4 +1,4 @@
-"""One rank's caches as groups and pages. What is not known here is refused, by name.
+"""One rank's caches as groups and pages. An unknown layout stops start-up, and is named.
 
 SGLang has a key for each page and none for a token, so a page is the unit of copying. Every
 layout below keeps a page of a layer in one piece, and its order inside does not matter.
@@ -34,7 +34,7 @@ _PAGE_MAJOR_LAYOUTS = ("hnd", "vectorized_5d")
 
 
 @dataclass(frozen=True, slots=True)
-class _Cache:
+class _RankCache:
     group: Group
     pages: Pages
     replicas: int = 1
@@ -64,7 +64,7 @@ def _check_deployment(params: Any) -> None:
         _refuse("a sliding window that the radix tree does not own")
 
 
-def _caches(params: Any, kv_heads: int | None) -> Iterator[_Cache]:
+def _caches(params: Any, kv_heads: int | None) -> Iterator[_RankCache]:
     allocator, page_tokens = params.token_to_kv_pool_allocator, params.page_size
     pool = allocator.get_kvcache()
     dcp = get_parallel().attn_dcp_size
@@ -80,10 +80,10 @@ def _caches(params: Any, kv_heads: int | None) -> Iterator[_Cache]:
         case _:
             yield _attention(full, pool, kv_heads)
     if allocator.state is not None:
-        yield _Cache(RecurrentState(page_tokens), _state_pages(allocator.state))
+        yield _RankCache(RecurrentState(page_tokens), _state_pages(allocator.state))
 
 
-def _attention(group: Group, pool: Any, kv_heads: int | None) -> _Cache:
+def _attention(group: Group, pool: Any, kv_heads: int | None) -> _RankCache:
     kind = type(pool).__name__
     if kind not in _BUFFERS:
         _refuse(f"the layout of a {kind}")
@@ -105,10 +105,10 @@ def _attention(group: Group, pool: Any, kv_heads: int | None) -> _Cache:
     # DCP gives every rank of a group other tokens; the shard's DCP rank tells those apart.
     ranks = get_parallel().attn_tp_size
     if is_mla:
-        return _Cache(group, pages, replicas=ranks)
+        return _RankCache(group, pages, replicas=ranks)
     if kv_heads and group.dcp == pool.head_num == 1 and ranks % kv_heads == 0:
-        return _Cache(group, pages, replicas=ranks // kv_heads)
-    return _Cache(group, pages)
+        return _RankCache(group, pages, replicas=ranks // kv_heads)
+    return _RankCache(group, pages)
 
 
 def _state_pages(state: Any) -> Pages:
@@ -146,7 +146,7 @@ def _pages(order: str, tensors: Sequence[tuple[str, torch.Tensor]], items_per_pa
     return Pages(PageLayout(name, tuple(planes), 1, pages), tuple(buffers))
 
 
-def _shard(index: int, cache: _Cache) -> Shard:
+def _shard(index: int, cache: _RankCache) -> Shard:
     parallel, group, layout = get_parallel(), cache.group, cache.pages.layout
     dcp_rank = parallel.attn_dcp_rank if group.dcp > 1 else 0
     share, shares = (n // cache.replicas for n in (parallel.attn_tp_rank, parallel.attn_tp_size))

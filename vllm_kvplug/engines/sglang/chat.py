@@ -1,32 +1,18 @@
 """Learns where messages begin, from the chat template that SGLang's API server renders with."""
 
-import logging
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.runtime_context import get_model, get_serving
 
-from vllm_kvplug.prefix.marks import ChatMarks, Render
-
-logger = logging.getLogger(__name__)
+from vllm_kvplug.prefix.marks import ChatMarks
 
 
 def learn_marks(model_config: Any) -> ChatMarks | None:
     """None if the server has no tokenizer or no usable template."""
     if get_serving().skip_tokenizer_init:
         return None
-    try:
-        marks = ChatMarks.learn(_renderer(model_config))
-    except Exception as error:  # A tokenizer may be the model's own code.
-        logger.warning("kvplug could not load the chat template: %r", error)
-        return None
-    if marks is None:
-        logger.info("kvplug found no message marks in the chat template; chats are plain prompts")
-    return marks
-
-
-def _renderer(model_config: Any) -> Render:
     from sglang.srt.hf_transformers import get_tokenizer
     from sglang.srt.parser.template_manager import TemplateManager
 
@@ -49,4 +35,4 @@ def _renderer(model_config: Any) -> Render:
         )
         return tokens
 
-    return render
+    return ChatMarks.learn(render)

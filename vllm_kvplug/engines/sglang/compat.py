@@ -1,129 +1,136 @@
-"""Where SGLang's linker interface falls short, and what is done about it here and nowhere else.
+"""The hooks that supply what SGLang's linker interface lacks.
 
-A linker is given page hashes and slots, with no position, parent or request. Chains and chunks
-need all three, and they are arguments of the SGLang methods that call the linker. So they are
-read from the call stack.
+A linker is given page hashes and slots, but no position, parent, request or cache. Those are
+arguments of the SGLang methods that call it, so `AROUND` hooks put them in context variables.
+A linker also cannot end a prefill step, which is where SGLang keeps a state or a window: see
+`hook_prefill_cuts`.
 
-A linker also has no say in where a prefill step ends, which is where SGLang keeps a state or a
-window. So one method of the scheduler is wrapped: see `offer_prefill_cuts`.
+The hooks go through SGLang's plugin registry when the linker is built, and not from an entry point.
+So a server without our linker gets none, and `SGLANG_PLUGINS` cannot filter them out.
 """
 
 import functools
 import inspect
 import logging
-import sys
 from collections.abc import Callable
-from types import FrameType
+from contextvars import ContextVar
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import sglang
 from sglang.srt.mem_cache.unified_cache.linker_attachment import LinkerAttachment
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType, plugin_hook
 
+from vllm_kvplug.engines.sglang.interfaces import RadixCache, Req
 from vllm_kvplug.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 TESTED_VERSION = "1.0.1"
+_HOOKED = "kvplug_hooked"
+
+LOOKUP_REQUEST = ContextVar[Req]("kvplug_lookup_request")
+INSERTING_REQUEST = ContextVar[Req | None]("kvplug_inserting_request", default=None)
+NODE = ContextVar[int]("kvplug_node")
+"""The node that is being offloaded or published."""
+REATTACHMENT = ContextVar[object]("kvplug_reattachment", default=None)
+"""Set while SGLang builds a linker for a server that is already running."""
+
+Hook = Callable[..., Any]
 
 
-class Argument:
-    """One parameter of one of SGLang's methods."""
-
-    def __init__(self, owner: type, method: str, name: str) -> None:
-        function: Callable[..., object] | None = getattr(owner, method, None)
-        if function is None or name not in inspect.signature(function).parameters:
+def install_hooks() -> None:
+    """Refuse an SGLang that lacks one of the methods, and warn of an untested one."""
+    wrapper = UnifiedCacheLinkerWrapper
+    for owner, method, parameter, hook in (
+        (UnifiedRadixCache, "init_cache_linker", "cache_linker", _give_cache),
+        (UnifiedRadixCache, "checkpoint_into_tree", "req", _exposes(INSERTING_REQUEST, "req")),
+        (wrapper, "prefetch", "req", _exposes(LOOKUP_REQUEST, "req")),
+        (wrapper, "_offload_node", "node_id", _exposes(NODE, "node_id")),
+        (wrapper, "publish_inserted_kv", "node_id", _exposes(NODE, "node_id")),
+        (LinkerAttachment, "attach", "", _exposes(REATTACHMENT, "")),
+    ):
+        if not _hook(owner, method, parameter.split(), hook):
             raise ConfigError(
-                f"SGLang {sglang.__version__} has no {owner.__name__}.{method}({name}); "
-                f"kvplug works with SGLang {TESTED_VERSION}"
+                f"kvplug cannot hook {owner.__name__}.{method}({parameter}) in SGLang "
+                f"{sglang.__version__}; it works with SGLang {TESTED_VERSION}"
             )
-        self._code, self._name = inspect.unwrap(function).__code__, name
-
-    def get(self) -> Any:
-        """Its value in the innermost call that is running on this thread, or None."""
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code is not self._code:
-            frame = frame.f_back
-        return None if frame is None else frame.f_locals[self._name]
-
-
-LOOKUP_REQUEST = Argument(UnifiedCacheLinkerWrapper, "prefetch", "req")
-INSERTING_REQUEST = Argument(UnifiedRadixCache, "checkpoint_into_tree", "req")
-OFFLOADED_NODE = Argument(UnifiedCacheLinkerWrapper, "_offload_node", "node_id")
-PUBLISHED_NODE = Argument(UnifiedCacheLinkerWrapper, "publish_inserted_kv", "node_id")
-LAUNCH = Argument(LinkerAttachment, "launch", "self")
-REATTACHMENT = Argument(LinkerAttachment, "attach", "self")
-
-
-def radix_cache() -> Any:
-    """The cache that the linker under construction is for."""
-    if (attachment := LAUNCH.get() or REATTACHMENT.get()) is None:
-        raise ConfigError("KVPlugLinker is built by SGLang; `kvplug flags sglang` prints its flags")
-    return attachment._cache
-
-
-ChooseCut = Callable[[Any, range], int | None]
-"""Given a request and the tokens of its next prefill step, how many to compute; None for all."""
-
-_CUT_PARAMETERS = ["self", "req", "prefix_len", "chunk_limit", "cut_alignment"]
-_cut_choosers = WeakKeyDictionary[object, ChooseCut]()
-
-
-def offer_prefill_cuts(linker: object, choose: ChooseCut) -> None:
-    """Let `choose` shorten prefill steps, in the scheduler whose cache `linker` is attached to.
-
-    SGLang asks `PrefillAdder._mamba_branch_cut` whether to end a step at a branch of its tree, and
-    runs the rest as a chunked prefill. The wrapper only ever gives an earlier answer.
-    """
-    _cut_choosers[linker] = choose
-    _wrap_branch_cut()
+    if sglang.__version__ != TESTED_VERSION:
+        logger.warning(
+            "kvplug is tested with SGLang %s, not %s", TESTED_VERSION, sglang.__version__
+        )
 
 
 @functools.cache
-def _wrap_branch_cut() -> None:
+def hook_prefill_cuts() -> None:
+    """Let the linker's `kvplug_cut` shorten prefill steps.
+
+    SGLang asks `PrefillAdder._mamba_branch_cut` whether to end a step at a branch of its tree, and
+    runs the rest as a chunked prefill. The hook only ever gives an earlier answer.
+    """
     try:
         from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
-
-        branch_cut = PrefillAdder._mamba_branch_cut
-    except (ImportError, AttributeError):
-        branch_cut = None
-    if branch_cut is None or list(inspect.signature(branch_cut).parameters) != _CUT_PARAMETERS:
+    except ImportError:
+        PrefillAdder = object
+    parameters = ["req", "prefix_len", "chunk_limit", "cut_alignment"]
+    if not _hook(PrefillAdder, "_mamba_branch_cut", parameters, _cut_earlier):
         logger.warning(
             "SGLang %s lacks the PrefillAdder._mamba_branch_cut of %s, so kvplug cannot end a "
             "prefill step at a message. Fewer chats will hit.",
             sglang.__version__,
             TESTED_VERSION,
         )
-        return
-
-    @functools.wraps(branch_cut)
-    def earlier_cut(
-        self: Any, req: Any, *, prefix_len: int, chunk_limit: int | None, cut_alignment: int
-    ) -> int | None:
-        theirs: int | None = branch_cut(
-            self, req, prefix_len=prefix_len, chunk_limit=chunk_limit, cut_alignment=cut_alignment
-        )
-        attached = getattr(self.tree_cache, "linker", None)
-        choose = _cut_choosers.get(attached.cache_linker) if attached else None
-        if choose is None or chunk_limit is None or not _may_cut(self, req):
-            return theirs
-        stop = min(prefix_len + (theirs or chunk_limit), len(req.full_untruncated_fill_ids))
-        ours = choose(req, range(prefix_len, stop))
-        return ours if ours and ours % cut_alignment == 0 else theirs
-
-    PrefillAdder._mamba_branch_cut = earlier_cut
 
 
-def _may_cut(adder: Any, req: Any) -> bool:
+def _hook(owner: type, method: str, parameters: list[str], hook: Hook) -> bool:
+    """Hook a method whose parameters after `self` start with these, once. False if we cannot."""
+    original = getattr(owner, method, None)
+    if original is None or hasattr(original, _HOOKED):
+        return original is not None
+    if list(inspect.signature(original).parameters)[1 : 1 + len(parameters)] != parameters:
+        return False
+    # The registry skips a target that it has already patched for a plugin. Plugins spell targets
+    # with dots alone, so with a colon ours is a new one, and wraps theirs.
+    plugin_hook(f"{owner.__module__}:{owner.__name__}.{method}", HookType.AROUND)(hook)
+    HookRegistry.apply_hooks()
+    if (hooked := getattr(owner, method)) is not original:
+        setattr(hooked, _HOOKED, True)
+    return hooked is not original
+
+
+def _exposes(variable: ContextVar[Any], parameter: str) -> Hook:
+    """A hook that sets `variable` to a method's first argument, or to `self` if it has none."""
+
+    def hook(original: Hook, self: object, *args: Any, **kwargs: Any) -> Any:
+        token = variable.set(args[0] if args else kwargs.get(parameter, self))
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            variable.reset(token)
+
+    return hook
+
+
+def _give_cache(original: Hook, cache: RadixCache, cache_linker: object, **kwargs: Any) -> Any:
+    if attach := getattr(cache_linker, "kvplug_attach", None):
+        attach(cache)
+    return original(cache, cache_linker, **kwargs)
+
+
+def _cut_earlier(original: Hook, adder: Any, req: Req, **step: Any) -> int | None:
+    theirs: int | None = original(adder, req, **step)
+    wrapper = getattr(adder.tree_cache, "linker", None)
+    cut = getattr(wrapper.cache_linker, "kvplug_cut", None) if wrapper else None
+    if cut is None or step["chunk_limit"] is None or not _may_cut(adder, req):
+        return theirs
+    start = step["prefix_len"]
+    stop = min(start + (theirs or step["chunk_limit"]), len(req.full_untruncated_fill_ids))
+    ours: int | None = cut(req, range(start, stop))
+    return ours if ours and ours % step["cut_alignment"] == 0 else theirs
+
+
+def _may_cut(adder: Any, req: Req) -> bool:
     """Whether chunked prefill is on, attention is causal, and the tree will take the step."""
     is_causal = adder.dllm_config is None and req.bidir_prefix_len < 0
     return adder.rem_chunk_tokens is not None and is_causal and not req.skip_radix_cache_insert
-
-
-def warn_if_untested() -> None:
-    if sglang.__version__ != TESTED_VERSION:
-        logger.warning(
-            "kvplug is tested with SGLang %s, not %s", TESTED_VERSION, sglang.__version__
-        )

@@ -4,6 +4,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_exec
 
+from vllm_kvplug.engines.sglang.interfaces import Req
 from vllm_kvplug.errors import ConfigError
 
 _DECODER_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration")
@@ -25,7 +26,7 @@ _LAST_TOKEN_POOLERS = (
 
 
 def refuse_unsupported(model_config: Any, params: Any) -> None:
-    """SGLang accepts a linker for each of these."""
+    """SGLang would attach a linker to each of these, and a hit would give a wrong result."""
     text, architectures = model_config.hf_text_config, model_config.hf_config.architectures
     # "vision" is bidirectional only within an image, which a page's hash covers whole.
     bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
@@ -58,6 +59,6 @@ def _pools_last(model_config: Any) -> bool:
     )
 
 
-def reads_prompt_positions(request: Any) -> bool:
+def reads_prompt_positions(request: Req) -> bool:
     """Whether its answer comes from hidden states that only a prefill of the whole prompt has."""
     return request.token_indices_to_pool is not None or request.return_hidden_states is True

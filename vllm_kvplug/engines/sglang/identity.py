@@ -9,7 +9,12 @@ import torch
 from blake3 import blake3
 from sglang.srt.runtime_context import get_context, get_exec, get_lora, get_model, get_serving
 
-from vllm_kvplug.connector import identity as checkpoints
+from vllm_kvplug.connector.identity import adapter_key, rope_follows_length, without_paths
+from vllm_kvplug.connector.weights import (
+    FORMATS_READ_FROM_THE_CHECKPOINT,
+    local_folder,
+    weights_key,
+)
 from vllm_kvplug.prefix.keys import Key, derive_key
 
 _MODEL_SETTINGS = (
@@ -29,34 +34,29 @@ _OTHER_SOURCES_OF_WEIGHTS = (
 def model_key(model_config: Any, device: torch.device) -> Key | None:
     """None if the weights, or those of an adapter loaded at start-up, are unknown."""
     model, kernel, mamba = get_model(), get_exec().kernel, get_exec().mamba
-    if model.load_format not in checkpoints.FORMATS_READ_FROM_THE_CHECKPOINT or any(
+    if model.load_format not in FORMATS_READ_FROM_THE_CHECKPOINT or any(
         getattr(model, name) for name in _OTHER_SOURCES_OF_WEIGHTS
     ):
         return None
-    folder = checkpoints.local_folder(
-        model.model_path, "config.json", model.revision, model.download_dir
-    )
-    # A page's hash covers an adapter's id, which for these is only its name and path.
+    folder = local_folder(model.model_path, "config.json", model.revision, model.download_dir)
+    # A page's hash covers an adapter's id, which at start-up comes only from its name and path.
     loras = get_lora().lora_paths or ()
-    adapters = [
-        checkpoints.adapter_key(checkpoints.local_folder(each.lora_path, "adapter_config.json"))
-        for each in loras
-    ]
-    weights = [folder and checkpoints.weights_key(folder), *adapters]
+    adapters = [adapter_key(local_folder(each.lora_path, "adapter_config.json")) for each in loras]
+    weights = [weights_key(folder), *adapters]
     if None in weights:
         return None
-    config = checkpoints.without_paths(model_config.hf_config.to_dict())
+    config = without_paths(model_config.hf_config.to_dict())
     scales = model.quantization_param_path
     settings = [
         config,
         model_config.dtype,
         model_config.quantization,
-        model_config.context_len if checkpoints.rope_follows_length(config) else None,
+        model_config.context_len if rope_follows_length(config) else None,
         scales and blake3(Path(scales).read_bytes()).hexdigest(),
         [getattr(model, name) for name in _MODEL_SETTINGS],
         model.load_format == "mistral",
         get_serving().weight_version,
-        # The bytes inside a page are in whatever order these kernels like.
+        # The bytes inside a page are in an order that depends on these kernels.
         [sglang.__version__, device.type, torch.version.hip is not None],
         [kernel.attention_backend, kernel.prefill_attention_backend],
         [kernel.decode_attention_backend, mamba.mamba_backend, mamba.linear_attn_backend],
@@ -91,6 +91,6 @@ class Namespace:
 
 
 def _weight_updates() -> int:
-    """How many SGLang has recorded. An update need not be followed by a flush."""
+    """How many weight updates SGLang has recorded. An update need not be followed by a flush."""
     log = get_context().overrides_log()
     return sum("model_path" in fields or "weight_version" in fields for _, fields in log)

@@ -4,7 +4,6 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,21 +13,24 @@ from sglang.srt.runtime_context import get_parallel
 
 from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.config.settings import Settings
-from vllm_kvplug.connector.jobs import Load
-from vllm_kvplug.connector.mover import Moved, Mover
-from vllm_kvplug.connector.sharing import kv_heads_of_every_layer
+from vllm_kvplug.connector.deployment import host_of, kv_heads_of_every_layer
+from vllm_kvplug.connector.jobs import JobResult, LoadJob
+from vllm_kvplug.connector.lookups import LookupThread, PendingLookup, SchedulerContext
+from vllm_kvplug.connector.mover import Mover
+from vllm_kvplug.connector.points import Points
+from vllm_kvplug.connector.pools import EnginePools, HostPool
 from vllm_kvplug.engines.sglang import compat
 from vllm_kvplug.engines.sglang.caches import POOL_NAMES, read_caches
 from vllm_kvplug.engines.sglang.config import reads_prompt_positions, refuse_unsupported
 from vllm_kvplug.engines.sglang.deployment import deploy
-from vllm_kvplug.engines.sglang.lookups import Lookups, Reach, agree
-from vllm_kvplug.engines.sglang.metrics import Metrics
-from vllm_kvplug.engines.sglang.offers import Offer, path_hashes
+from vllm_kvplug.engines.sglang.interfaces import PoolTransfer, RadixCache
+from vllm_kvplug.engines.sglang.lookups import RankLookup, agree
+from vllm_kvplug.engines.sglang.nodes import NodeStore, path_hashes
 from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
-from vllm_kvplug.engines.sglang.plans import Plans, Points
-from vllm_kvplug.engines.sglang.provenance import Provenance
+from vllm_kvplug.engines.sglang.points import PointTracker, read_prompt
+from vllm_kvplug.engines.sglang.staleness import StaleTreeGuard
 from vllm_kvplug.errors import GeometryError
-from vllm_kvplug.prefix.entries import PointKind, Scope
+from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.transfer.select import copier_for
 
@@ -45,6 +47,7 @@ class KVPlugLinker(UnifiedCacheLinker):
     supported_load_modes = ("prefetch",)
     prefetch_async_lookup = True
     layer_done_counter = None
+    _cache: RadixCache
 
     def __init__(
         self,
@@ -55,105 +58,122 @@ class KVPlugLinker(UnifiedCacheLinker):
         extra_config: dict[str, Any],
         forward_stream: Any = None,
     ) -> None:
-        compat.warn_if_untested()
-        self._cache = compat.radix_cache()
+        compat.install_hooks()
         settings, model_config = Settings.parse(extra_config), model_config_of(server_args)
         refuse_unsupported(model_config, params)
         kv_heads = kv_heads_of_every_layer([model_config.hf_text_config.to_dict()])
         held = read_caches(params, components, kv_heads)
-        copier = copier_for(held[0][1].buffers[0].device)
-        # Starts this host's pool and maps its memory now, while errors can still stop start-up.
-        self._first_client = PoolClient(settings, Scope("", 1, (), False), map_memory=True)
+        copier = copier_for(device := held[0][1].buffers[0].device)
+        # Start this host's pool and map its memory now, while an error can still stop start-up.
+        self._first_client = PoolClient(settings, None, map_memory=True)
         self._first_client.connect()
-        deployment = deploy(model_config, settings, held, params.attn_tp_cache_group)
-        schema, scope, leads = deployment.schema, deployment.scope, deployment.leads_host
+        shards = [shard for shard, _ in held]
+        deployment, self._namespace, marks = deploy(
+            model_config, settings, shards, device, params.attn_tp_cache_group
+        )
+        schema, scope = deployment.schema, deployment.scopes[host_of(settings)]
+        is_first_on_host = get_parallel().attn_tp_rank in deployment.first_ranks
 
         self.forward_stream = forward_stream
         self.pools = {POOL_NAMES[type(shard.group)]: pages for shard, pages in held}
         self.publishes_inserted_kv = schema.geometry.needs_point
         self._schema, self._geometry = schema, schema.geometry
-        self._namespace = deployment.namespace
-        self._provenance = Provenance(
+        self._stale_tree = StaleTreeGuard(
             self._namespace, params.token_to_kv_pool_allocator, model_config.is_multimodal
         )
-        is_first_rank = get_parallel().attn_tp_rank == 0
-        metrics = Metrics(self._cache.metrics_collector if is_first_rank else None)
-        self._plans = Plans(schema.geometry, settings, deployment.marks, metrics)
-        self._lookups = Lookups(settings, schema, scope) if leads else None
-        self._mover = Mover(settings, schema, scope, held, copier, counts_hits=leads)
+        self._points = PointTracker(schema.geometry, settings, marks)
+        pools = EnginePools(
+            settings.lookup_timeout, HostPool(client := PoolClient(settings, scope))
+        )
+        self._context = SchedulerContext(schema, self._points.chooser, pools)
+        self._lookups = None
+        if is_first_on_host:
+            client.connect()
+            self._lookups = LookupThread(pools)
+        self._mover = Mover(settings, schema, scope, held, copier, counts_hits=is_first_on_host)
         self._running: set[Future[Any]] = set()
-        self._offloads: deque[tuple[Future[bool], Offer]] = deque()
+        self._offloads: deque[tuple[Future[bool], NodeStore]] = deque()
         if schema.geometry.needs_point:
-            compat.offer_prefill_cuts(self, self._plans.cut)
+            self.kvplug_cut = self._points.cut
+            compat.hook_prefill_cuts()
+
+    def kvplug_attach(self, cache: RadixCache) -> None:
+        """Called by a hook, when SGLang gives this linker to its cache."""
+        self._cache = cache
+        if cache.metrics_collector is not None and get_parallel().attn_tp_rank == 0:
+            self._points.metrics.export(cache.metrics_collector)
 
     def submit_lookup(
-        self, rid: str, transfers: Sequence[Any], peer_hint: str | None = None
-    ) -> Future[Reach]:
-        self._provenance.check_for_empty()
+        self, rid: str, transfers: Sequence[PoolTransfer], peer_hint: str | None = None
+    ) -> Future[PendingLookup]:
+        self._stale_tree.check_for_empty()
         request = compat.LOOKUP_REQUEST.get()
         local = path_hashes(self._cache.tree_core, request.last_node)
         chain = PageChain(self._namespace.root, local + transfers[0].keys, self._geometry)
-        reach = Reach(request, chain, len(local) * self._geometry.position_step_tokens)
+        prompt, _ = read_prompt(request)
+        local_tokens = len(local) * self._geometry.position_step_tokens
+        lookup = RankLookup(
+            self._context, chain, prompt, local_tokens, chain.last_position, request=request
+        )
         if reads_prompt_positions(request):
-            return _done(replace(reach, hit=Hit()))
-        return self._track(self._lookups.submit(reach)) if self._lookups else _done(reach)
+            lookup.hit = Hit()
+        elif self._lookups:
+            return self._track(self._lookups.submit(lookup))
+        return _done(lookup)
 
-    def lookup(self, rid: str, transfers: Sequence[Any]) -> Reach:
-        """Like `submit_lookup`'s, the result is read only by `select_prefetch_path`."""
+    def lookup(self, rid: str, transfers: Sequence[PoolTransfer]) -> PendingLookup:
+        """As with `submit_lookup`, SGLang only passes the result to `select_prefetch_path`."""
         return self.submit_lookup(rid, transfers).result()
 
     def select_prefetch_path(
         self, result: object, num_pages: int, prefetch_size: object, reduce: Callable[..., None]
-    ) -> tuple[int, Callable[[Sequence[Any]], Future[bool]] | None]:
-        # The weights may have changed while the lookup ran.
-        root = self._namespace.root
-        reach = result if isinstance(result, Reach) and result.chain.root == root else None
-        found = agree(reach, self._geometry, reduce)
-        if reach is None:
+    ) -> tuple[int, Callable[[Sequence[PoolTransfer]], Future[bool]] | None]:
+        """How many pages to load, and the function that starts the load. A collective."""
+        # The lookup may have been cancelled, or the weights may have changed while it ran.
+        if not isinstance(result, RankLookup) or result.chain.root != self._namespace.root:
+            agree(Hit(), self._geometry, reduce)
             return 0, None
-        self._plans.record_lookup(reach, found)
-        if found.position <= reach.local_tokens:
-            return 0, None
-        tokens = range(reach.local_tokens, found.position)
+        found = agree(result.hit, self._geometry, reduce)
+        self._points.record_lookup(result, found)
+        tokens = range(result.local_tokens, found.position)
         pages = len(tokens) // self._geometry.position_step_tokens
-        return pages, partial(self._load, reach.chain, tokens)
+        return pages, partial(self._load, result.chain, tokens) if tokens else None
 
-    def offload(self, transfers: Sequence[Any], session_id: str | None = None) -> bool:
-        """Every rank must queue the same offloads, so one rank's failure is no refusal."""
-        if not self._provenance.vouches():
+    def offload(self, transfers: Sequence[PoolTransfer], session_id: str | None = None) -> bool:
+        """All ranks must queue the same offloads, so one that fails on this rank is queued too."""
+        if not self._stale_tree.is_fresh():
             return False
-        node, request = compat.OFFLOADED_NODE.get(), compat.INSERTING_REQUEST.get()
-        offer = Offer(self._schema, self._cache, node)
+        node = NodeStore(self._schema, self._cache, compat.NODE.get())
         points: Points = {}
-        if request is not None:
-            points = self._plans.take_within(request, offer.end)
-            if offer.is_leaf and not self.publishes_inserted_kv:
-                points |= self._plans.take_at(request, offer.end)
-        self._offloads.append((self._store(offer, points), offer))
+        if (request := compat.INSERTING_REQUEST.get()) is not None:
+            points = self._points.take_within(request, node.end)
+            if node.is_leaf and not self.publishes_inserted_kv:
+                points |= self._points.take_at(request, node.end)
+        self._offloads.append((self._store(node, points), node))
         return True
 
-    def publish_inserted_kv(self, transfers: Sequence[Any]) -> Future[bool] | None:
-        """Follows every insert, even one that only adds a state or window to an offloaded node."""
-        if (request := compat.INSERTING_REQUEST.get()) is None or not self._provenance.vouches():
+    def publish_inserted_kv(self, transfers: Sequence[PoolTransfer]) -> Future[bool] | None:
+        """SGLang calls this after every insert, even one that only adds a state or a window."""
+        if (request := compat.INSERTING_REQUEST.get()) is None or not self._stale_tree.is_fresh():
             return None
-        offer = Offer(self._schema, self._cache, compat.PUBLISHED_NODE.get())
-        points = self._plans.take_at(request, offer.end)
-        return self._store(offer, points) if points else None
+        node = NodeStore(self._schema, self._cache, compat.NODE.get())
+        points = self._points.take_at(request, node.end)
+        return self._store(node, points) if points else None
 
     def num_completed_offloads(self) -> int:
         unfinished = (index for index, (job, _) in enumerate(self._offloads) if not job.done())
         return next(unfinished, len(self._offloads))
 
     def pop_completed_offload(self) -> bool:
-        job, offer = self._offloads.popleft()
-        offer.release()
+        job, node = self._offloads.popleft()
+        node.release()
         return job.result()
 
     def reset(self) -> None:
-        """SGLang's word that its KV is void, as after new weights."""
+        """SGLang has dropped all its KV, as it does after a weight update."""
         self._finish_all()
         self._namespace.reset()
-        self._provenance.note_empty()
+        self._stale_tree.note_empty()
         logger.info("kvplug: after a flush, this server shares no cache until it restarts")
 
     def close(self) -> None:
@@ -163,8 +183,9 @@ class KVPlugLinker(UnifiedCacheLinker):
             self._lookups.close()
         self._first_client.close()
 
-    def load(self, rid: str, transfers: Sequence[Any]) -> bool:
-        """This and the next three are the layer-wise mode, where a failed read fails a request."""
+    def load(self, rid: str, transfers: Sequence[PoolTransfer]) -> bool:
+        """This and the next three are for layer-wise loading. We leave that out, since there a
+        failed read fails the request."""
         return False
 
     def start_layer_wise_loading(self) -> int:
@@ -176,7 +197,9 @@ class KVPlugLinker(UnifiedCacheLinker):
     def cancel_queued_load(self, rid: str) -> bool:
         return False
 
-    def _load(self, chain: PageChain, tokens: range, transfers: Sequence[Any]) -> Future[bool]:
+    def _load(
+        self, chain: PageChain, tokens: range, transfers: Sequence[PoolTransfer]
+    ) -> Future[bool]:
         geometry, position = self._geometry, tokens.stop
         by_name = {transfer.name: transfer.device_indices for transfer in transfers}
         slots = [by_name[POOL_NAMES[type(group)]] for group in geometry.groups]
@@ -189,21 +212,21 @@ class KVPlugLinker(UnifiedCacheLinker):
             # The pool pins a point by its key, and knows its kind.
             point = self._schema.point(chain.point_key(position), position, PointKind.BOUNDARY)
         tables = PageTables(geometry, position, slots, self.record_transfer_ready)
-        return self._outcome(self._mover.load(Load(chain.keys(position), point, tokens, tables)))
+        return self._outcome(self._mover.load(LoadJob(chain.keys(position), point, tokens, tables)))
 
-    def _store(self, offer: Offer, points: Points) -> Future[bool]:
+    def _store(self, node: NodeStore, points: Points) -> Future[bool]:
         try:
-            job = offer.store(self._namespace.root, points, self.record_transfer_ready)
+            job = node.job(self._namespace.root, points, self.record_transfer_ready)
         except Exception:
             logger.exception("kvplug could not read a radix node, and did not store it")
             return _done(False)
         return self._outcome(self._mover.store(job))
 
-    def _outcome(self, moving: Future[Moved]) -> Future[bool]:
-        """Cannot be cancelled: SGLang frees a job's pages as soon as this is done."""
+    def _outcome(self, job: Future[JobResult]) -> Future[bool]:
+        """A future that cannot be cancelled, since SGLang frees the job's pages once it is done."""
         outcome: Future[bool] = Future()
         outcome.set_running_or_notify_cancel()
-        moving.add_done_callback(lambda moved: outcome.set_result(moved.result().ok))
+        job.add_done_callback(lambda _: outcome.set_result(job.result().ok))
         return self._track(outcome)
 
     def _track(self, future: Future[Any]) -> Future[Any]:

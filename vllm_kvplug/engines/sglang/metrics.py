@@ -4,34 +4,29 @@ from typing import Any
 
 from prometheus_client import Counter
 
-
-class Metrics:
-    """`collector` is the radix cache's, whose labels these share. With None, nothing is counted."""
-
-    def __init__(self, collector: Any) -> None:
-        self._shortfall = _counter(
-            collector,
-            "sglang:kvplug_shortfall_tokens_total",
-            "Prompt tokens that matched stored chunks, but had no state or window to resume from.",
-        )
-        self._ignored_checkpoints = _counter(
-            collector,
-            "sglang:kvplug_ignored_checkpoints_total",
-            "Values of kvplug_checkpoints that were malformed, out of range or too many.",
-        )
-
-    def count_shortfall(self, tokens: int) -> None:
-        if self._shortfall is not None:
-            self._shortfall.inc(tokens)
-
-    def count_ignored_checkpoints(self, values: int) -> None:
-        if self._ignored_checkpoints is not None:
-            self._ignored_checkpoints.inc(values)
+_COUNTERS = {
+    "shortfall_tokens": (
+        "Prompt tokens that matched stored chunks, but had no state or window to resume from."
+    ),
+    "ignored_checkpoints": (
+        "Values of kvplug_checkpoints that were malformed, out of range or too many."
+    ),
+}
 
 
-def _counter(collector: Any, name: str, documentation: str) -> Counter | None:
-    if collector is None:
-        return None
-    # SGLang's server reads every process's values from files, so no registry is involved.
-    counter = Counter(name, documentation, list(collector.labels), registry=None)
-    return counter.labels(**collector.labels)
+class LinkerMetrics:
+    """Counts nothing until `export` is called."""
+
+    def __init__(self) -> None:
+        self._counters: dict[str, Counter] = {}
+
+    def export(self, collector: Any) -> None:
+        """`collector` is the radix cache's, whose labels the counters share."""
+        for name, text in _COUNTERS.items():
+            # SGLang's server reads every process's values from files, so no registry is involved.
+            counter = Counter(f"sglang:kvplug_{name}_total", text, collector.labels, registry=None)
+            self._counters[name] = counter.labels(**collector.labels)
+
+    def add(self, name: str, value: int) -> None:
+        if self._counters:
+            self._counters[name].inc(value)

@@ -36,8 +36,8 @@ class PageChain(Chain):
 class PageTables(Sequence[Sequence[int]]):
     """Each group's block table, from the slots of its tokens just before `position`.
 
-    Slots lie on the device, and the scheduler must not wait for it. So it is the first reader
-    who waits: for the slots to arrive, and for the forward pass that may still use the pages.
+    Slots lie on the device, and the scheduler must not wait for it. So the mover's thread
+    waits, on its first access: for the slots, and for the forward pass that may use the pages.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The tensors that a layer's kernels write through, which are not those that a connector gets.
+"""Checks the cache tensors that a connector gets against those that the layers' kernels use.
 
 vLLM binds its own view of the cache to each layer. That view may cut a block into smaller kernel
 pages, and spread them over the padding that the connector's view leaves out.
@@ -46,8 +46,8 @@ def require_coverage(
 ) -> None:
     """Refuse `pages` unless a copy of a block has every byte that the layers can write in it.
 
-    `layers` has each one's blocks and bound tensors. Blocks are evenly spaced, so the first stands
-    for all.
+    `layers` has each one's blocks and bound tensors. Blocks are evenly spaced, so only the first
+    is checked.
     """
     blocks_in_group = min(len(blocks) for blocks, _ in layers.values())
     copied = _merged(_copied_runs(pages, pages.layout.pages // blocks_in_group))

@@ -1,4 +1,4 @@
-"""All that differs between vLLM versions, found by feature, and the methods that we wrap."""
+"""The differences between vLLM versions, detected by feature, and the methods that we wrap."""
 
 import functools
 import inspect
@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched import output
 
+from vllm_kvplug.engines.vllm.interfaces import KVCacheManager, VllmRequest
 from vllm_kvplug.errors import ConfigError, GeometryError
 from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, SlidingWindow
 
@@ -60,7 +61,7 @@ class EngineGroup:
     specs: dict[str, Any]
     """By layer name. Empty on a pipeline stage that holds none of the group's layers."""
     block_size: int
-    """Before DCP."""
+    """Tokens per block on one DCP rank."""
     dcp_sharded: bool
     window_tokens: int = 0
     checkpoints_in_kernel: bool = False
@@ -96,7 +97,7 @@ def step_tokens_taken_for_decoding(vllm_config: Any) -> int | None:
     return 1 + drafts if drafts and by_shape and graphs and graphs.has_full_cudagraphs() else None
 
 
-def may_reuse(request: Any) -> bool:
+def may_reuse(request: VllmRequest) -> bool:
     """False where the request needs its prompt computed, as for prompt log-probabilities."""
     if hasattr(request, "skip_reading_external_kv"):
         return not request.skip_reading_external_kv
@@ -111,12 +112,12 @@ def drafter(vllm_config: Any) -> Any | None:
 
 
 def hook_step_ends(
-    vllm_config: Any, kv_cache_manager: Any, step_end: Callable[[Any, range, range], int]
+    vllm_config: Any, manager: KVCacheManager, step_end: Callable[[VllmRequest, range, range], int]
 ) -> bool:
     """Let `step_end` say where each prefill step of this engine ends. False if vLLM cannot.
 
-    No connector hook does that, so this wraps `Scheduler._reserve_prefill_lookahead`: the last
-    word on a step's length, for waiting and running requests, with or without prefix caching.
+    No connector hook does that, so this wraps `Scheduler._reserve_prefill_lookahead`, which
+    sets a step's final length for waiting and running requests, with or without prefix caching.
     `step_end` gets the request, the tokens that vLLM gave that method, and those that it kept.
     """
     name, scheduling = "_reserve_prefill_lookahead", vllm_config.scheduler_config
@@ -129,7 +130,7 @@ def hook_step_ends(
         )
         return False
     # A connector is never given its scheduler, but they share the cache manager.
-    setattr(kv_cache_manager, _STEP_END, step_end)
+    setattr(manager, _STEP_END, step_end)
     if not hasattr(original := getattr(owner, name), _STEP_END):
         setattr(owner, name, _with_step_end(original))
     return True
@@ -137,32 +138,32 @@ def hook_step_ends(
 
 def _with_step_end(original: Callable[[Any, Any, int, int], int]) -> Callable[..., int]:
     @functools.wraps(original)
-    def wrapper(self: Any, request: Any, num_computed_tokens: int, num_new_tokens: int) -> int:
-        start, kept = (
-            num_computed_tokens,
-            original(self, request, num_computed_tokens, num_new_tokens),
-        )
-        if start >= request.num_tokens - 1:  # Decoding.
+    def wrapper(
+        self: Any, request: VllmRequest, num_computed_tokens: int, num_new_tokens: int
+    ) -> int:
+        # This runs per request and step. vLLM never shortens a decode, so we skip the call.
+        if num_new_tokens > 0 and num_computed_tokens >= request.num_tokens - 1:
+            return num_new_tokens
+        start = num_computed_tokens
+        kept = original(self, request, start, num_new_tokens)
+        step_end = getattr(self.kv_cache_manager, _STEP_END, None)
+        if step_end is None or start >= request.num_tokens - 1:
             return kept
-        if (step_end := getattr(self.kv_cache_manager, _STEP_END, None)) is None:
-            return kept
-        stop: int = step_end(
-            request, range(start, start + num_new_tokens), range(start, start + kept)
-        )
-        return stop - start
+        budgeted = range(start, start + num_new_tokens)
+        return int(step_end(request, budgeted, range(start, start + kept))) - start
 
     setattr(wrapper, _STEP_END, True)
     return wrapper
 
 
-def hook_block_release(kv_cache_manager: Any, position_to_keep: Callable[[int, int], int]) -> None:
-    """Make this engine keep each request's state and windows from `position_to_keep` on.
+def hook_block_release(manager: KVCacheManager, block_tokens: int, unsettled_tokens: int) -> None:
+    """Make a decoding request keep the state and windows of the last block boundary that it passed
+    at least `unsettled_tokens` ago, since its reply may end at any step and be stored there.
 
     vLLM frees them as soon as a request has moved on. This wraps `remove_skipped_blocks` on the
     engine's own coordinator, so the blocks stay the request's, and a preemption frees them.
-    `position_to_keep` gets the request's processed tokens and its prompt's length.
     """
-    coordinator = kv_cache_manager.coordinator
+    coordinator = manager.coordinator
     original = getattr(coordinator, "remove_skipped_blocks", None)
     if original is None or list(inspect.signature(original).parameters) != _RELEASE_PARAMETERS:
         logger.warning(
@@ -175,8 +176,10 @@ def hook_block_release(kv_cache_manager: Any, position_to_keep: Callable[[int, i
         request_id: str, processed_computed_tokens: int, num_prompt_tokens: int | None = None
     ) -> None:
         position = processed_computed_tokens
-        if num_prompt_tokens is not None:
-            position = position_to_keep(position, num_prompt_tokens)
+        if num_prompt_tokens is not None and position > num_prompt_tokens:
+            # This runs per request and step, so it calls no function, not even `max`.
+            position = (position - unsettled_tokens) // block_tokens * block_tokens
+            position = position if position > num_prompt_tokens else num_prompt_tokens
         original(request_id, position, num_prompt_tokens)
 
     coordinator.remove_skipped_blocks = wrapper

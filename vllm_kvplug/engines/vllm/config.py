@@ -92,7 +92,7 @@ def recompute_failed_loads(vllm_config: Any) -> None:
 
 
 def prepare_scheduler(vllm_config: Any, groups: Sequence[EngineGroup]) -> None:
-    """Call while the scheduler is being constructed, before it reads these."""
+    """Call while the scheduler is being constructed, before it reads the values set here."""
     recompute_failed_loads(vllm_config)
     cache = vllm_config.cache_config  # A `MultiConnector`'s children share this with the engine.
     if cache.enable_prefix_caching and any(group.kind.is_recurrent for group in groups):

@@ -6,8 +6,9 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
-from vllm_kvplug.engines.vllm.metrics import Stats
-from vllm_kvplug.engines.vllm.pools import Pools, Question
+from vllm_kvplug.connector.pools import EnginePools
+from vllm_kvplug.engines.vllm.interfaces import VllmRequest
+from vllm_kvplug.engines.vllm.metrics import ConnectorStats
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.projection.geometry import Geometry
@@ -16,8 +17,8 @@ from vllm_kvplug.rpc.protocol import Changes, Watch
 WATCH_INTERVAL_S = 1.0
 
 
-class Announcer:
-    """Names chunks by the engine's own block hashes, so it knows only prompts that it has seen."""
+class KVEventBuilder:
+    """Events name chunks by vLLM's block hashes, so they cover only this engine's prompts."""
 
     def __init__(self, geometry: Geometry, hash_tokens: int) -> None:
         chunked = (index for index, group in enumerate(geometry.groups) if group.in_chunks)
@@ -38,16 +39,16 @@ class Announcer:
     def forget(self) -> None:
         self.note([], [*self._resident, *self._announced])
 
-    def announce(self, request: Any, chain: list[Key]) -> None:
+    def announce(self, request: VllmRequest, chain: list[Key]) -> None:
         if request.cache_salt or request.mm_features or request.prompt_embeds is not None:
-            return  # Its token ids do not say what it holds, and a salt is a secret.
+            return  # Token ids alone do not identify its KV, and a salt must stay secret.
         for depth, key in enumerate(chain[1:], 1):
             if key not in self._resident:
                 return
             if key not in self._announced:
                 self._announced[key] = self._announce_blocks_ending_in(request, depth)
 
-    def _announce_blocks_ending_in(self, request: Any, depth: int) -> list[Any]:
+    def _announce_blocks_ending_in(self, request: VllmRequest, depth: int) -> list[Any]:
         size, lora = self._hash_tokens, request.lora_request
         first, stop = ((d * self._chunk_tokens) // size for d in (depth - 1, depth))
         hashes = [maybe_convert_block_hash(h) for h in request.block_hashes[first:stop]]
@@ -67,69 +68,68 @@ class Announcer:
         return hashes
 
 
-class Watcher:
-    """Asks the pool what came and went: each second while the engine steps, and after stores."""
+class PoolWatcher:
+    """Asks the pools what they have stored and evicted: once per second, and after each store."""
 
-    def __init__(self, pools: Pools, timeout_s: float, announcer: Announcer | None) -> None:
+    def __init__(self, pools: EnginePools, builder: KVEventBuilder | None) -> None:
         self._pools = pools
-        self._timeout_s = timeout_s
-        self._announcer = announcer
-        self._question: Question | None = None
+        self._builder = builder
+        self._query_id: int | None = None
         self._due = 0.0
-        self._chains: list[tuple[Any, list[Key]]] = []
-        self._chains_asked_about: list[tuple[Any, list[Key]]] = []
+        self._chains: list[tuple[VllmRequest, list[Key]]] = []
+        self._chains_asked_about: list[tuple[VllmRequest, list[Key]]] = []
 
     @property
-    def has_news(self) -> bool:
+    def has_pending_events(self) -> bool:
         """Whether events are waiting for an answer, so that the engine should keep stepping."""
         return bool(self._chains or self._chains_asked_about)
 
-    def found(self, request: Any, resident_chain: list[Key]) -> None:
-        if self._announcer:
-            self._announcer.note(resident_chain[1:], [])
-            self._announcer.announce(request, resident_chain)
+    def found(self, request: VllmRequest, resident_chain: list[Key]) -> None:
+        if self._builder:
+            self._builder.note(resident_chain[1:], [])
+            self._builder.announce(request, resident_chain)
 
-    def stored(self, request: Any, chain: list[Key]) -> None:
-        if self._announcer:
+    def stored(self, request: VllmRequest, chain: list[Key]) -> None:
+        if self._builder:
             self._chains.append((request, chain))
 
-    def advance(self, stats: Stats) -> None:
-        if self._question is None:
+    def advance(self, stats: ConnectorStats) -> None:
+        if self._query_id is None:
             if not self._chains and time.monotonic() < self._due:
                 return
             self._chains_asked_about, self._chains = self._chains, []
-            self._question = self._pools.ask(Watch(), self._timeout_s)
+            self._query_id = self._pools.ask(Watch())
         try:
-            answers = self._question.answers()
+            answered = self._pools.poll(self._query_id)
         except PoolError:
-            answers = [Changes([], [], overflowed=True)]
-        if answers:
-            self._apply(answers, stats)
-            self._question, self._chains_asked_about = None, []
+            answered = [Changes([], [], overflowed=True)], 0.0
+        if answered:
+            self._apply(answered[0], stats)
+            self._query_id, self._chains_asked_about = None, []
             self._due = time.monotonic() + WATCH_INTERVAL_S
 
     def forget(self) -> None:
         """Withdraw all that was announced."""
         self._chains, self._chains_asked_about = [], []
-        if self._announcer:
-            self._announcer.forget()
+        if self._builder:
+            self._builder.forget()
 
     def take_events(self) -> list[Any]:
-        if not self._announcer:
+        if not self._builder:
             return []
-        events, self._announcer.events = self._announcer.events, []
+        events, self._builder.events = self._builder.events, []
         return events
 
-    def _apply(self, answers: list[Changes], stats: Stats) -> None:
+    def _apply(self, answers: list[Changes], stats: ConnectorStats) -> None:
         if evictions := max(len(changes.evicted) for changes in answers):
             stats.add(evictions, "evictions")
-        if not self._announcer:
+        if not self._builder:
             return
         if any(changes.overflowed for changes in answers):
-            self._announcer.forget()
-        self._announcer.note(
+            self._builder.forget()
+        self._builder.note(
             [key for changes in answers for key in changes.resident],
             [key for changes in answers for key in changes.evicted],
         )
         for request, chain in self._chains_asked_about:
-            self._announcer.announce(request, chain)
+            self._builder.announce(request, chain)

@@ -1,7 +1,6 @@
 """What keys cover beside tokens: the model, its settings, and a request's other inputs."""
 
 import json
-import logging
 import re
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -13,19 +12,20 @@ from blake3 import blake3
 from vllm.platforms import current_platform
 
 from vllm_kvplug.connector.identity import (
-    FORMATS_READ_FROM_THE_CHECKPOINT,
     adapter_key,
-    local_folder,
+    random_key,
     rope_follows_length,
-    weights_key,
     without_paths,
 )
-from vllm_kvplug.connector.sharing import random_key
+from vllm_kvplug.connector.weights import (
+    FORMATS_READ_FROM_THE_CHECKPOINT,
+    local_folder,
+    weights_key,
+)
 from vllm_kvplug.engines.vllm import compat
-from vllm_kvplug.engines.vllm.provenance import Names
+from vllm_kvplug.engines.vllm.interfaces import VllmRequest
+from vllm_kvplug.engines.vllm.staleness import Names
 from vllm_kvplug.prefix.keys import Chain, Extra, Key, derive_key
-
-logger = logging.getLogger(__name__)
 
 _MEDIA_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs", "video_pruning_rate")
 _LORA_SETTINGS = (
@@ -60,7 +60,7 @@ def model_key(vllm_config: Any) -> Key | None:
     )
 
 
-class Chains:
+class ChainFactory:
     """Makes each request's chain under one namespace."""
 
     def __init__(self, vllm_config: Any, namespace: Key, chunk_tokens: int) -> None:
@@ -73,7 +73,7 @@ class Chains:
         self._lora_config = lora
         self._adapters: dict[int, tuple[object, Key]] = {}
 
-    def of(self, request: Any) -> Chain:
+    def of(self, request: VllmRequest) -> Chain:
         lora = request.lora_request
         adapter = [self._adapter(lora).hex(), self._lora_settings] if lora else None
         root = derive_key(self.namespace.hex(), adapter, request.cache_salt or None)
@@ -81,8 +81,8 @@ class Chains:
         tokens = request.all_token_ids
         return Chain(root, tokens, self._chunk_tokens, extras, self._lookahead_tokens)
 
-    def names(self, request: Any) -> tuple[Names, Names]:
-        """The request's names in vLLM's prefix cache and in its encoder cache, with their meanings.
+    def names(self, request: VllmRequest) -> tuple[Names, Names]:
+        """The request's names in vLLM's prefix cache and in its encoder cache, with their contents.
 
         Call it with `of`, so that both see the same adapter files.
         """
@@ -101,7 +101,7 @@ class Chains:
 
     def _adapter(self, lora: Any) -> Key:
         number, folder = lora.lora_int_id, local_folder(lora.lora_path, "adapter_config.json")
-        files = lora.lora_path, _stamps(folder)
+        files = lora.lora_path, _change_times(folder)
         if number not in self._adapters:
             self._adapters[number] = files, adapter_key(folder) or random_key()
         elif self._adapters[number][0] != files:
@@ -109,16 +109,14 @@ class Chains:
             self._adapters[number] = files, random_key()
         return self._adapters[number][1]
 
-    def _media(self, request: Any) -> Iterator[Extra]:
+    def _media(self, request: VllmRequest) -> Iterator[Extra]:
         for item in request.mm_features:
-            place, private = (
-                item.mm_position,
-                None if _is_digest(item.identifier) else self._private,
-            )
+            place = item.mm_position
+            private = None if _is_digest(item.identifier) else self._private
             digest = derive_key(item.identifier, place.length, private)
             yield Extra(range(place.offset, place.offset + place.length), digest)
 
-    def _embeddings(self, request: Any) -> Iterator[Extra]:
+    def _embeddings(self, request: VllmRequest) -> Iterator[Extra]:
         if request.prompt_embeds is None:
             return
         for start in range(0, len(request.prompt_embeds), self._chunk_tokens):
@@ -138,10 +136,10 @@ def _weights(model: Any, load_config: Any) -> Key | None:
     if load_config.load_format not in FORMATS_READ_FROM_THE_CHECKPOINT or model.model_weights:
         return None
     folder = local_folder(model.model, "config.json", model.revision, load_config.download_dir)
-    return weights_key(folder) if folder else None
+    return weights_key(folder)
 
 
-def _stamps(folder: Path | None) -> object:
+def _change_times(folder: Path | None) -> object:
     try:
         return folder and sorted((path.name, path.stat().st_ctime_ns) for path in folder.iterdir())
     except OSError:

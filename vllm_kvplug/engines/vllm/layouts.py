@@ -1,7 +1,7 @@
-"""Where a token's bytes lie in vLLM's cache tensors: known from a table, never assumed.
+"""Where a token's bytes lie in vLLM's cache tensors, from a table of attention backends.
 
-An attention layer arrives as a strided `[pages, heads, rows, content]` view, but that shape is
-only a promise about whole pages. What the table does not list is opaque.
+An attention layer arrives as a strided `[pages, heads, rows, content]` view, but a backend may
+order the bytes in a page differently. One that is not listed is opaque: we copy whole blocks.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -17,13 +17,13 @@ from vllm_kvplug.transfer.copier import Pages
 
 class Order(StrEnum):
     DECLARED = "declared"
-    """The view's shape is the truth."""
+    """The bytes lie as the view's shape and strides say."""
     TRANSPOSED_KEYS = "transposed-keys"
     """In each head, keys as `[dim, row]`, then values as `[row, dim]`."""
     OPAQUE = "opaque"
 
 
-# By exact class. Other backends, some with other layouts, answer to the same `get_name()`.
+# By exact class. Other backends, some with other layouts, have the same `get_name()`.
 _ORDERS = {
     "CPUAttentionBackend": Order.TRANSPOSED_KEYS,
     "FlashAttentionBackend": Order.DECLARED,
@@ -45,7 +45,7 @@ def listed_order(backend: str, cache_dtype: str) -> Order:
 
 
 def split_pages(layers: Sequence[tuple[torch.Tensor, Order]]) -> Pages:
-    """Pages whose rows are tokens. Every layer has the same number of rows a page."""
+    """Pages whose rows are tokens. Every layer has the same number of rows per page."""
     planes_of = {Order.DECLARED: _declared_planes, Order.TRANSPOSED_KEYS: _transposed_planes}
     names = {_order_name(view, order) for view, order in layers}
     return _pages(

@@ -1,4 +1,4 @@
-"""The connector's figures, for vLLM's log line and `/metrics`."""
+"""The connector's metrics, for vLLM's log line and `/metrics`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,8 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from vllm_kvplug.connector.mover import Moved
-from vllm_kvplug.engines.vllm.admission import Admission
+from vllm_kvplug.connector.jobs import JobResult
+from vllm_kvplug.connector.request import RequestState
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 
@@ -29,47 +29,47 @@ _BUCKETS_S = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
 
 @dataclass
-class Stats(KVConnectorStats):
+class ConnectorStats(KVConnectorStats):
     """`data` maps a metric's name and label values, joined by newlines, to its observations."""
 
     data: dict[str, Any] = field(default_factory=dict)
 
-    def looked_up(self, admission: Admission, hit: Hit, load_tokens: int) -> None:
-        self.add(admission.search.seconds, _SECONDS, "lookup")
+    def looked_up(self, state: RequestState, hit: Hit, load_tokens: int) -> None:
+        self.add(state.lookup_seconds, _SECONDS, "lookup")
         if not load_tokens:
-            self.add(1, "misses", _cause_of_miss(admission, hit))
+            self.add(1, "misses", _cause_of_miss(state, hit))
 
-    def loaded(self, admission: Admission, failed: bool) -> None:
-        hit = admission.search.hit
+    def loaded(self, state: RequestState, failed: bool) -> None:
+        hit = state.hit
         if failed or hit is None:
             self.add(1, "misses", "load_failed")
             return
         labels = hit.tier or "pool", str(hit.point.kind) if hit.point else "chunk"
         self.add(1, "hits", *labels)
-        self.add(admission.loading_tokens, "hit_tokens", *labels)
+        self.add(len(state.loaded), "hit_tokens", *labels)
 
-    def began_prefill(self, admission: Admission, hit: Hit, start: int) -> None:
-        """For a model that needs resume points, at the first step that computes its tokens."""
-        shortfall_tokens = hit.shortfall_tokens(admission.prefill_tokens, start)
-        if admission.may_load and shortfall_tokens:
+    def began_prefill(self, state: RequestState, hit: Hit, start: int) -> None:
+        """Call at a request's first prefill step, if the model needs resume points."""
+        shortfall_tokens = hit.shortfall_tokens(state.prefill_tokens, start)
+        if state.may_load and shortfall_tokens:
             self.add(shortfall_tokens, "shortfall_tokens")
 
     def skipped(self, kind: PointKind, cause: str, points: int = 1) -> None:
         if points:
             self.add(points, "skipped_points", kind, cause)
 
-    def take(self) -> "Stats":
-        """All since the last call."""
-        taken, self.data = Stats(self.data), {}
+    def take(self) -> "ConnectorStats":
+        """The observations since the last call."""
+        taken, self.data = ConnectorStats(self.data), {}
         return taken
 
-    def moved(self, moves: Iterable[tuple[str, Moved]]) -> None:
-        for direction, moved in moves:
-            if not moved.ok:
+    def ran_jobs(self, results: Iterable[tuple[str, JobResult]]) -> None:
+        for direction, result in results:
+            if not result.ok:
                 self.add(1, "failures", direction)
-            elif moved.size_bytes:
-                self.add(moved.size_bytes, "bytes", direction)
-                self.add(moved.seconds, _SECONDS, direction)
+            elif result.size_bytes:
+                self.add(result.size_bytes, "bytes", direction)
+                self.add(result.seconds, _SECONDS, direction)
 
     def add(self, value: float, name: str, *labels: str) -> None:
         self.data.setdefault("\n".join((name, *labels)), []).append(value)
@@ -80,7 +80,7 @@ class Stats(KVConnectorStats):
     def is_empty(self) -> bool:
         return not self.data
 
-    def aggregate(self, other: "Stats") -> "Stats":
+    def aggregate(self, other: "ConnectorStats") -> "ConnectorStats":
         for key, values in other.data.items():
             self.data[key] = [*self.data.get(key, ()), *values]
         return self
@@ -120,11 +120,11 @@ class PromMetrics(KVConnectorPromMetrics):
                 (metric.observe if name == _SECONDS else metric.inc)(value)
 
 
-def _cause_of_miss(admission: Admission, hit: Hit) -> str:
-    if not admission.may_load:
+def _cause_of_miss(state: RequestState, hit: Hit) -> str:
+    if not state.may_load:
         return "not_allowed"
-    if admission.search.failed:
+    if state.lookup_failed:
         return "pool_unavailable"
-    if admission.local_tokens:
+    if state.local_tokens:
         return "engine_had_it"
     return "no_resume_point" if hit.matched_tokens else "not_stored"

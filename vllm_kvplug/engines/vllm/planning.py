@@ -1,63 +1,112 @@
-"""Builds one engine's planner: where vLLM can leave a point, and the chat template's marks."""
+"""Reads from vLLM what the shared code needs: the deployment, the planner and each prompt."""
 
 import copy
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.connector.deployment import Deployment, WorkerInfo
+from vllm_kvplug.connector.points import load_chat_marks
 from vllm_kvplug.engines.vllm import compat
-from vllm_kvplug.engines.vllm.messages import Deployment
+from vllm_kvplug.engines.vllm.interfaces import KVCacheManager, VllmRequest
+from vllm_kvplug.errors import ConfigError, GeometryError
+from vllm_kvplug.models.choose import choose_geometry
 from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.keys import Chain
 from vllm_kvplug.prefix.marks import ChatMarks
-from vllm_kvplug.prefix.planner import EngineLimits, Planner
+from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
+from vllm_kvplug.prefix.requested import read_requested
+from vllm_kvplug.prefix.shards import Shard
+from vllm_kvplug.projection.kinds import Group
 
-logger = logging.getLogger(__name__)
+
+def deploy(
+    vllm_config: Any,
+    settings: Settings,
+    manager: KVCacheManager,
+    workers: Mapping[tuple[int, int], WorkerInfo],
+) -> Deployment:
+    """`workers` is keyed by PP and TP rank."""
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    tp, pp = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    if len(workers) != tp * pp or any(w.rank % tp != rank for (_, rank), w in workers.items()):
+        raise ConfigError(
+            f"the workers that reported, {sorted(workers)}, are not PP {pp} x TP {tp}"
+        )
+
+    shards = [shard for worker in workers.values() for shard in worker.shards]
+    block_tokens = [each.block_size for each in manager.coordinator.single_type_managers]
+    geometry = choose_geometry(
+        [_merge(index, tokens, shards) for index, tokens in enumerate(block_tokens)],
+        model.hf_config.to_dict(),
+        settings,
+        tp=tp,
+        dcp=parallel.decode_context_parallel_size,
+        pp=pp,
+        kv_cache_dtype=vllm_config.cache_config.cache_dtype,
+        speculative_tokens=vllm_config.num_speculative_tokens,
+    )
+    deployment = Deployment.of(geometry, workers.values(), model.served_model_name)
+    deployment.log()
+    return deployment
 
 
 def planner_for(
     vllm_config: Any,
     settings: Settings,
     deployment: Deployment,
-    kv_cache_manager: Any,
+    manager: KVCacheManager,
     cuts_steps: bool,
 ) -> Planner:
     geometry, kinds = deployment.schema.geometry, frozenset(settings.resume_points)
     blocks = [g.tokens_per_block for g in geometry.groups if g.is_recurrent]
-    hash_tokens = int(kv_cache_manager.block_pool.hash_block_size)
+    hash_tokens = manager.block_pool.hash_block_size
     step_tokens = 1
     if blocks and not cuts_steps:
         # States lie only where vLLM's own cache retains them.
         kinds -= {PointKind.MESSAGE, PointKind.REQUESTED}
-        step_tokens = (
-            hash_tokens if kv_cache_manager.mamba_shared_prefix_checkpoint else max(blocks)
-        )
+        step_tokens = hash_tokens if manager.mamba_shared_prefix_checkpoint else max(blocks)
     limits = EngineLimits(
         step_tokens,
         hash_tokens if blocks and vllm_config.cache_config.enable_prefix_caching else None,
         compat.lookahead_tokens(vllm_config),
         deployment.capacity_tokens,
     )
-    marks = _chat_marks(vllm_config) if PointKind.MESSAGE in kinds else None
+    marks = (
+        load_chat_marks(lambda: _learn_marks(vllm_config)) if PointKind.MESSAGE in kinds else None
+    )
     return Planner(geometry, limits, marks, kinds, settings.min_resume_tokens)
 
 
-def _chat_marks(vllm_config: Any) -> ChatMarks | None:
-    marks = None
-    try:
-        if not vllm_config.model_config.skip_tokenizer_init:
-            marks = _learn_from_renderer(vllm_config)
-    except Exception:
-        logger.warning("kvplug could not load the model's chat renderer", exc_info=True)
-    if marks:
-        logger.info("kvplug resumes chats at their messages, by the model's template: %s", marks)
-    else:
-        logger.info("kvplug found no chat template, so prompts resume on the chunk grid")
-    return marks
+def read_prompt(request: VllmRequest, planner: Planner, chain: Chain) -> tuple[Prompt, int]:
+    """The prompt, and how many of the positions that its client asked for are invalid."""
+    length = request.num_prompt_tokens
+    allowed = range(planner.first_position, min(length, chain.last_position) + 1)
+    requested = read_requested(request.kv_transfer_params, allowed)
+    places = [item.mm_position for item in request.mm_features]
+    media = [range(place.offset, place.offset + place.length) for place in places]
+    return Prompt(request.all_token_ids, length, requested.positions, media), requested.ignored
 
 
-def _learn_from_renderer(vllm_config: Any) -> ChatMarks | None:
+def _merge(index: int, tokens_per_block: int, shards: Sequence[Shard]) -> Group:
+    """One group across all ranks. If its layout is opaque on any pipeline stage, it is on all."""
+    groups = {shard.group for shard in shards if shard.group_index == index}
+    if not groups:
+        raise GeometryError(f"no worker holds a layer of group {index}")
+    merged = {replace(group, opaque=any(g.opaque for g in groups)) for group in groups}
+    if [group.tokens_per_block for group in merged] != [tokens_per_block]:
+        raise GeometryError(
+            f"the scheduler gives group {index} blocks of {tokens_per_block:,} tokens, "
+            f"but the workers hold {sorted(map(str, merged))}"
+        )
+    return merged.pop()
+
+
+def _learn_marks(vllm_config: Any) -> ChatMarks | None:
     """With the renderer that the API server uses, since some models have code for a template."""
+    if vllm_config.model_config.skip_tokenizer_init:
+        return None
     from vllm.renderers import ChatParams, renderer_from_config
 
     # For text only: a multimodal renderer would start processors and shared-memory caches.

@@ -2,72 +2,99 @@
 
 vLLM holds one running state per request, which is right only for the end of the last step. So a
 step is cut at a planned position, and workers copy the state to spare blocks before the next step
-overwrites it. A state is stored only where its position is proven.
+overwrites it. A state is stored only if we know for certain which position it is from.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from vllm_kvplug.connector.jobs import BlockCopy, Snapshot, Store, Tables
-from vllm_kvplug.engines.vllm.admission import Admission
-from vllm_kvplug.engines.vllm.compat import EngineGroup
-from vllm_kvplug.engines.vllm.holds import Holds
-from vllm_kvplug.engines.vllm.metrics import Stats
-from vllm_kvplug.engines.vllm.offers import snapshot_at, store_up_to
+from vllm_kvplug.connector.jobs import BlockCopy, Snapshot, StoreJob, Tables, snapshot_at
+from vllm_kvplug.connector.lookups import SchedulerContext
+from vllm_kvplug.connector.request import RequestState
+from vllm_kvplug.engines.vllm import compat
+from vllm_kvplug.engines.vllm.interfaces import VllmRequest
+from vllm_kvplug.engines.vllm.metrics import ConnectorStats
+from vllm_kvplug.engines.vllm.pending_stores import PendingStores
 from vllm_kvplug.prefix.entries import PointKind
-from vllm_kvplug.prefix.lookup import Hit
-from vllm_kvplug.prefix.planner import Planner, Prompt
-from vllm_kvplug.prefix.requested import read_requested
-from vllm_kvplug.prefix.sampling import KindSampler
-from vllm_kvplug.prefix.shards import Schema
+from vllm_kvplug.projection.regions import NULL_BLOCK
 
 Checkpoint = tuple[int, int, int]
 """A state that vLLM's own cache retains: its group, block and position."""
 
 
-class Prefills:
+class PrefillStores:
     def __init__(
         self,
-        schema: Schema,
-        groups: Sequence[EngineGroup],
-        planner: Planner,
-        sampler: KindSampler,
-        holds: Holds,
-        stats: Stats,
+        vllm_config: Any,
+        context: SchedulerContext,
+        groups: Sequence[compat.EngineGroup],
+        pending: PendingStores,
+        stats: ConnectorStats,
         cuts_steps: bool,
-        retention_tokens: int | None,
     ) -> None:
-        """`retention_tokens` is vLLM's `--prefix-cache-retention-interval`."""
-        self._schema, self._geometry = schema, schema.geometry
-        self._planner, self._limits = planner, planner.limits
-        self._sampler = sampler
-        self._holds = holds
-        self._stats = stats
-        self._cuts_steps = cuts_steps
-        self._retention_tokens = retention_tokens
+        """`cuts_steps` says whether vLLM calls `step_end`."""
+        self._schema, self._geometry = context.schema, context.schema.geometry
+        self._planner, self._limits = context.points.planner, context.points.planner.limits
+        self._pending, self._stats, self._cuts_steps = pending, stats, cuts_steps
+        self._retention_tokens: int | None = (
+            vllm_config.cache_config.prefix_cache_retention_interval
+        )
+        self._decode_shaped_tokens = compat.step_tokens_taken_for_decoding(vllm_config)
         self._states = {i: group for i, group in enumerate(groups) if group.kind.is_recurrent}
         self._checkpoints_in_kernel = any(g.checkpoints_in_kernel for g in self._states.values())
 
-    def plan(self, admission: Admission, hit: Hit) -> None:
-        """Choose the prompt's resume points. Call it after each of vLLM's own lookups."""
-        request = admission.request
-        if admission.planned_for != hit:
-            admission.wanted_points = self._choose_points(admission, hit)
-            admission.planned_for = hit
-            admission.offered_chunks = hit.resident_chunks
+    def choose_points(self, request: VllmRequest, state: RequestState) -> None:
+        """Call after each of vLLM's own lookups, since they reset `shared_prefix_boundary`."""
+        state.choose_points(request.shared_prefix_boundary)
         if self._states and not self._cuts_steps:
-            # vLLM ends a step there and retains the state. Each of its lookups resets the field.
-            own = self._own_checkpoint(admission)
-            others = (position for position in admission.wanted_points if position != own)
+            # The fallback for one point: vLLM ends a step at this field, and retains the state.
+            own = self._vllm_checkpoint(state)
+            others = (position for position in state.wanted_points if position != own)
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, *others, 0)
 
-    def step_end(self, admission: Admission, step: range) -> int:
-        """Where to end a step that vLLM would give the tokens `step`."""
+    def step_end(
+        self, state: RequestState | None, budgeted: range, kept: range, hash_tokens: int
+    ) -> int:
+        """Where a step ends. Of the `budgeted` tokens, vLLM `kept` what leaves a drafter its
+        lookahead."""
+        if budgeted and not kept and budgeted.stop % hash_tokens == 0:
+            # Multi-module MTP: vLLM must stop at this checkpoint, but refuses to because the
+            # prompt ends just after it. It would wait for ever, so stop there. The drafter then
+            # guesses at its lookahead, which may cost accepted drafts: store none of those rows.
+            if state:
+                state.may_store = False
+            return budgeted.stop
+        stop = self._cut(state, kept) if state and state.may_store else kept.stop
+        # The V1 runner would run a step of this length as a decode. A chat's last step is its
+        # generation prompt, which has a fixed length, so every chat could be affected.
+        if stop - kept.start == self._decode_shaped_tokens:
+            stop -= max(self._limits.lookahead_tokens, 1)
+        return stop
+
+    def after_step(
+        self, state: RequestState, step: range, tables: Tables, checkpoints: Iterable[Checkpoint]
+    ) -> StoreJob | None:
+        """What can be stored once the step that computes the tokens `step` has run."""
+        reached = min(step.stop, state.prefill_tokens, state.chain.last_position)
+        reached = min(reached, self._limits.capacity_tokens)
+        if self._states:
+            snapshots = self._state_snapshots(state, step, reached, tables, checkpoints)
+        else:
+            # No step was cut: vLLM frees a window's blocks only before the next step.
+            wanted = state.wanted_points
+            due = [position for position in wanted if position <= reached]
+            snapshots = (
+                snapshot_at(self._schema, state.chain, p, wanted.pop(p), tables) for p in due
+            )
+        return state.store(reached, state.stored_chunks, tables, snapshots)
+
+    def _cut(self, state: RequestState, step: range) -> int:
+        """Where `step` must end in order to leave a state at the next wanted point."""
         # With a drafter, the versions of vLLM differ in where they put their own checkpoint.
         in_kernel = self._checkpoints_in_kernel and not self._limits.lookahead_tokens
-        uncut = self._own_checkpoint(admission) if in_kernel else None
-        cuts = (p for p in admission.wanted_points if step.start < p < step.stop and p != uncut)
+        uncut = self._vllm_checkpoint(state) if in_kernel else None
+        cuts = (p for p in state.wanted_points if step.start < p < step.stop and p != uncut)
         if (cut := next(cuts, None)) is None:
             return step.stop
         if not self._checkpoints_in_kernel:
@@ -78,105 +105,72 @@ class Prefills:
         stops = step.start + -step.start % size, cut - cut % size, cut
         return min(stop for stop in stops if step.start < stop <= cut)
 
-    def after_step(
-        self, admission: Admission, step: range, tables: Tables, checkpoints: Iterable[Checkpoint]
-    ) -> Store | None:
-        """What can be stored once the step that computes the tokens `step` has run."""
-        reached = min(step.stop, admission.prefill_tokens, admission.chain.last_position)
-        reached = min(reached, self._limits.capacity_tokens)
-        if self._states:
-            snapshots = self._state_snapshots(admission, step, reached, tables, checkpoints)
-        else:
-            snapshots = self._row_snapshots(admission, reached, tables)
-        return store_up_to(admission, reached, admission.offered_chunks, tables, snapshots)
-
-    def _choose_points(self, admission: Admission, hit: Hit) -> dict[int, PointKind]:
-        request = admission.request
-        last = min(request.num_prompt_tokens, admission.chain.last_position)
-        allowed = range(self._planner.first_position, last + 1)
-        requested = read_requested(request.kv_transfer_params, allowed)
-        if not admission.preemptions and admission.planned_for is None:
-            self._stats.skipped(PointKind.REQUESTED, "invalid", requested.ignored)
-        places = [item.mm_position for item in request.mm_features]
-        media = [range(place.offset, place.offset + place.length) for place in places]
-        prompt = Prompt(
-            request.all_token_ids, request.num_prompt_tokens, requested.positions, media
-        )
-        # vLLM's own cache may know of a shared prefix whose chunks the pool has lost.
-        hit = replace(hit, matched_tokens=max(hit.matched_tokens, request.shared_prefix_boundary))
-        points = self._planner.plan(prompt, hit, admission.local_tokens)
-        if not self._geometry.needs_point:
-            return points
-
-        if hit.point:
-            self._sampler.record_hit(hit.point.kind, hit.point.key)
-        for position, kind in list(points.items()):
-            if not self._sampler.admits(kind):
-                self._stats.skipped(points.pop(position), "never_hits")
-        return points
-
-    def _own_checkpoint(self, admission: Admission) -> int | None:
+    def _vllm_checkpoint(self, state: RequestState) -> int | None:
         """The last position in the prefill at which vLLM retains a state for its own cache."""
         grid = self._limits.checkpoint_tokens
-        last = admission.prefill_tokens - max(self._limits.lookahead_tokens, 1)
+        last = state.prefill_tokens - max(self._limits.lookahead_tokens, 1)
         return last - last % grid if grid else None
-
-    def _row_snapshots(
-        self, admission: Admission, reached: int, tables: Tables
-    ) -> Iterator[Snapshot | None]:
-        """Rows need no cut: vLLM frees a window's blocks only before the next step."""
-        wanted = admission.wanted_points
-        for position in [each for each in wanted if each <= reached]:
-            yield snapshot_at(self._schema, admission, position, wanted.pop(position), tables, {})
 
     def _state_snapshots(
         self,
-        admission: Admission,
+        state: RequestState,
         step: range,
         reached: int,
         tables: Tables,
         checkpoints: Iterable[Checkpoint],
     ) -> Iterator[Snapshot | None]:
-        wanted = admission.wanted_points
-        for position, blocks in self._proven(admission, step, tables, checkpoints).items():
-            if position <= reached and (position in wanted or self._keeps(admission, position)):
+        wanted = state.wanted_points
+        for position, blocks in self._verified(state, step, tables, checkpoints).items():
+            if position <= reached and (position in wanted or self._keeps(state, position)):
                 kind = wanted.pop(position, PointKind.BOUNDARY)
-                yield snapshot_at(self._schema, admission, position, kind, tables, blocks)
+                its_tables = self._with_states(tables, position, blocks)
+                yield snapshot_at(self._schema, state.chain, position, kind, its_tables)
         if self._cuts_steps and step.stop in wanted and step.stop <= reached:
-            yield self._running_state(admission, step.stop, wanted.pop(step.stop), tables)
+            yield self._running_state(state, step.stop, wanted.pop(step.stop), tables)
 
-    def _keeps(self, admission: Admission, position: int) -> bool:
+    def _keeps(self, state: RequestState, position: int) -> bool:
         """Whether to store a checkpoint of vLLM's that the planner did not ask for."""
         interval = self._retention_tokens
         asked_for = interval is None or (interval > 0 and position % interval == 0)
         return (
             (asked_for or not self._cuts_steps)
             # A state after the whole prompt serves no resend, and the request's end is deeper.
-            and position < admission.prefill_tokens
+            and position < state.prefill_tokens
             and self._planner.allows(position, PointKind.BOUNDARY)
         )
 
     def _running_state(
-        self, admission: Admission, position: int, kind: PointKind, tables: Tables
+        self, state: RequestState, position: int, kind: PointKind, tables: Tables
     ) -> Snapshot | None:
-        """The state at the end of this step, by way of spare blocks."""
-        running = snapshot_at(self._schema, admission, position, kind, tables, {})
+        """The state at the end of this step, which the workers copy to spare blocks."""
+        running = snapshot_at(self._schema, state.chain, position, kind, tables)
         if running is None:
             return None
-        if (spares := self._holds.take_spare_blocks(len(self._states))) is None:
+        if (spares := self._pending.take_spare_blocks(len(self._states))) is None:
             self._stats.skipped(kind, "no_free_block")
             return None
-        tables, copies = list(tables), []
-        for index, spare in zip(self._states, spares, strict=True):
-            column = (position - 1) // self._geometry.groups[index].tokens_per_block
-            copies.append(BlockCopy(index, tables[index][column], spare))
-            tables[index] = [*tables[index][:column], spare]
-        return Snapshot(running.point, tables, copies)
+        targets = dict(zip(self._states, spares, strict=True))
+        copies = [
+            BlockCopy(index, tables[index][self._column(index, position)], target)
+            for index, target in targets.items()
+        ]
+        return Snapshot(running.point, self._with_states(tables, position, targets), copies)
 
-    def _proven(
-        self, admission: Admission, step: range, tables: Tables, checkpoints: Iterable[Checkpoint]
+    def _with_states(self, tables: Tables, position: int, blocks: Mapping[int, int]) -> Tables:
+        """`tables`, but with each state group's state for `position` in its one of `blocks`."""
+        return [
+            [NULL_BLOCK] * self._column(i, position) + [blocks[i]] if i in blocks else table
+            for i, table in enumerate(tables)
+        ]
+
+    def _column(self, group_index: int, position: int) -> int:
+        return (position - 1) // self._geometry.groups[group_index].tokens_per_block
+
+    def _verified(
+        self, state: RequestState, step: range, tables: Tables, checkpoints: Iterable[Checkpoint]
     ) -> dict[int, dict[int, int]]:
-        """The checkpoints that a step's end or a kernel left: by position, every group's block."""
+        """The checkpoints whose position is certain, because a step ended or a kernel wrote one
+        there. Maps each position to every state group's block."""
         states: dict[int, dict[int, int]] = defaultdict(dict)
         for index, block, position in checkpoints:
             # A kernel leaves its checkpoint in the column before the step's last.
@@ -187,6 +181,6 @@ class Prefills:
                 and column >= 0
                 and tables[index][column] == block
             )
-            if from_kernel or position in admission.step_ends:
+            if from_kernel or position in state.step_ends:
                 states[position][index] = block
         return {at: blocks for at, blocks in states.items() if len(blocks) == len(self._states)}

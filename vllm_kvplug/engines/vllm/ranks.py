@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_kvplug.connector.sharing import kv_heads_of_every_layer
+from vllm_kvplug.connector.deployment import kv_heads_of_every_layer
 from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.bindings import bound_tensors, require_coverage, spread_pages
 from vllm_kvplug.engines.vllm.compat import EngineGroup
@@ -52,7 +52,7 @@ class _Layer:
 
     @property
     def spread(self) -> torch.Tensor | None:
-        """The same, where the layer's kernel pages lie elsewhere than the view says."""
+        """`blocks` as the kernels see them, if their pages are not where the view says."""
         return spread_pages(self.blocks, bound_tensors(self.module))
 
     @property
@@ -62,22 +62,22 @@ class _Layer:
 
     @property
     def format(self) -> list[str]:
-        """All that decides the meaning of its bytes."""
+        """Everything that decides what the layer's bytes mean. It goes into the shard's label."""
         fields = [str(getattr(self.spec, field, None)) for field in _FORMAT_FIELDS]
         if (spread := self.spread) is not None:
             fields.append(f"{spread.shape[1]} kernel pages")
         return [self.name, self.backend, *fields]
 
 
-def read_holdings(
+def read_shards(
     vllm_config: Any, groups: list[EngineGroup], views: Mapping[str, torch.Tensor]
 ) -> list[tuple[Shard, Pages]]:
     modules = vllm_config.compilation_config.static_forward_context
-    holdings = []
+    shards = []
     for index, group in enumerate(groups):
         if layers := list(_own_layers(group, views, modules)):
-            holdings.append(_read_holding(vllm_config, index, group, layers))
-    return holdings
+            shards.append(_read_shard(vllm_config, index, group, layers))
+    return shards
 
 
 def probe(module: Any, view: torch.Tensor, order: Order) -> bool:
@@ -95,7 +95,7 @@ def probe(module: Any, view: torch.Tensor, order: Order) -> bool:
 def _own_layers(
     group: EngineGroup, views: Mapping[str, torch.Tensor], modules: Mapping[str, Any]
 ) -> Iterator[_Layer]:
-    """Less those that only read another layer's cache."""
+    """The group's layers, without those that only read another layer's cache."""
     seen = set()
     for name, spec in group.specs.items():
         view = views.get(name)
@@ -119,7 +119,7 @@ def _may_spread(spec: Any, view: torch.Tensor) -> bool:
     return addresses_itself and view.shape[2] > 1 and spec.page_size_padded is not None
 
 
-def _read_holding(
+def _read_shard(
     vllm_config: Any, index: int, engine_group: EngineGroup, layers: list[_Layer]
 ) -> tuple[Shard, Pages]:
     parallel, kind = vllm_config.parallel_config, engine_group.kind

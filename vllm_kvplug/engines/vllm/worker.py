@@ -1,4 +1,4 @@
-"""A worker's side: runs the scheduler's loads and stores on this rank's tensors."""
+"""Runs the scheduler's loads and stores on this rank's tensors."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -9,14 +9,14 @@ import torch
 
 from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.config.settings import Settings
-from vllm_kvplug.connector.jobs import Store
-from vllm_kvplug.connector.mover import Moved, Mover
-from vllm_kvplug.connector.sharing import host_of
+from vllm_kvplug.connector.deployment import Deployment, WorkerInfo, host_of
+from vllm_kvplug.connector.jobs import JobResult, StoreJob
+from vllm_kvplug.connector.mover import Mover
+from vllm_kvplug.connector.pools import HostPool
 from vllm_kvplug.engines.vllm.compat import EngineGroup
 from vllm_kvplug.engines.vllm.identity import model_key
-from vllm_kvplug.engines.vllm.messages import Deployment, Introduction, Report, Step
-from vllm_kvplug.engines.vllm.pools import LocalPool, Relay
-from vllm_kvplug.engines.vllm.ranks import read_holdings
+from vllm_kvplug.engines.vllm.messages import StepMetadata, WorkerMetadata
+from vllm_kvplug.engines.vllm.ranks import read_shards
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.transfer.select import copier_for
 
@@ -26,7 +26,7 @@ IDLE_WAIT_S = 0.01
 Id = TypeVar("Id")
 
 
-class WorkerSide:
+class ConnectorWorker:
     def __init__(
         self,
         vllm_config: Any,
@@ -35,27 +35,26 @@ class WorkerSide:
         views: Mapping[str, torch.Tensor],
     ) -> None:
         self._settings = settings
-        self._held = read_holdings(vllm_config, groups, views)
+        self._shards = read_shards(vllm_config, groups, views)
         self._copier = copier_for(next((v.device for v in views.values()), torch.device("cpu")))
-        # Starts this host's pool and maps its memory now, while errors can still stop start-up.
+        # Start this host's pool and map its memory now, while an error can still stop start-up.
         self._first_client = PoolClient(settings, None, map_memory=True)
         self._first_client.connect()
-        self.introduction = Introduction(
+        self.info = WorkerInfo(
             vllm_config.parallel_config.rank,
             host_of(settings),
-            _pool_bytes(self._first_client),
             model_key(vllm_config),
-            tuple(shard for shard, _ in self._held),
+            tuple(shard for shard, _ in self._shards),
+            _pool_bytes(self._first_client),
         )
         self._mover: Mover
-        self._relay: Relay | None = None
-        self._deployed = False
-        self._loads: dict[str, Future[Moved]] = {}
-        self._stores: dict[int, Future[Moved]] = {}
-        self._due: Mapping[int, Store] = {}
-        self._moves: list[tuple[str, Moved]] = []
+        self._relay: HostPool | None = None
+        self._loads: dict[str, Future[JobResult]] = {}
+        self._stores: dict[int, Future[JobResult]] = {}
+        self._due: Mapping[int, StoreJob] = {}
+        self._results: list[tuple[str, JobResult]] = []
 
-    def begin_step(self, step: Step) -> None:
+    def begin_step(self, step: StepMetadata) -> None:
         """Loads fill blocks that this step does not touch, so they can overlap it."""
         if step.deployment:
             self._deploy(step.deployment)
@@ -63,59 +62,60 @@ class WorkerSide:
         for request_id, load in step.loads.items():
             self._loads[request_id] = self._mover.load(load)
         if self._relay:
-            self._relay.ask(step.queries)
+            self._relay.begin_step()
+            for query in step.queries:
+                self._relay.send(query)
         self._due = step.stores
 
-    def end_step(self, step: Step) -> None:
+    def end_step(self, step: StepMetadata) -> None:
         self._start_due_stores()
         if step.idle and self._loads:
             wait(self._loads.values(), IDLE_WAIT_S, return_when="FIRST_COMPLETED")
 
-    def finish_stores(self, more: Mapping[int, Store]) -> Collection[int]:
-        """Wait for these and all earlier ones, except those returned: their step is half run."""
+    def finish_stores(self, more: Mapping[int, StoreJob]) -> Collection[int]:
+        """Run `more`, and wait for all stores. Returns those whose step has yet to end."""
         self._start_stores(more)
         wait(self._stores.values())
         return self._due
 
-    def take_loads(self) -> dict[str, Moved]:
+    def take_loads(self) -> dict[str, JobResult]:
         return self._take("load", self._loads)
 
-    def take_report(self) -> Report | None:
+    def take_metadata(self) -> WorkerMetadata | None:
         stores = self._take("store", self._stores)
-        answers = self._relay.take_answers() if self._relay else []
-        moves, self._moves = self._moves, []
-        return Report(Counter(stores.keys()), answers, moves) if moves or answers else None
+        answers = self._relay.poll_all() if self._relay else []
+        results, self._results = self._results, []
+        return (
+            WorkerMetadata(Counter(stores.keys()), answers, results) if results or answers else None
+        )
 
     def close(self) -> None:
-        if self._deployed:
+        if hasattr(self, "_mover"):
             self._mover.close()
         if self._relay:
-            self._relay.close()
+            self._relay.client.close()
         self._first_client.close()
 
     def _deploy(self, deployment: Deployment) -> None:
-        scope = deployment.scopes[self.introduction.host]
-        leads = self.introduction.rank in deployment.leaders
-        self._mover = Mover(
-            self._settings, deployment.schema, scope, self._held, self._copier, counts_hits=leads
-        )
-        self._deployed = True
-        if leads and deployment.relayed:
-            self._relay = Relay(LocalPool(PoolClient(self._settings, scope)))
+        schema, scope = deployment.schema, deployment.scopes[self.info.host]
+        is_first = self.info.rank in deployment.first_ranks
+        self._mover = Mover(self._settings, schema, scope, self._shards, self._copier, is_first)
+        if is_first:  # It connects only if the scheduler relays a query.
+            self._relay = HostPool(PoolClient(self._settings, scope))
 
     def _start_due_stores(self) -> None:
         self._start_stores(self._due)
         self._due = {}
 
-    def _start_stores(self, stores: Mapping[int, Store]) -> None:
+    def _start_stores(self, stores: Mapping[int, StoreJob]) -> None:
         for store_id, store in stores.items():
             self._stores[store_id] = self._mover.store(store)
 
-    def _take(self, direction: str, jobs: dict[Id, Future[Moved]]) -> dict[Id, Moved]:
+    def _take(self, direction: str, jobs: dict[Id, Future[JobResult]]) -> dict[Id, JobResult]:
         done = {job_id: future.result() for job_id, future in jobs.items() if future.done()}
-        for job_id, moved in done.items():
+        for job_id, result in done.items():
             del jobs[job_id]
-            self._moves.append((direction, moved))
+            self._results.append((direction, result))
         return done
 
 

@@ -1,4 +1,4 @@
-"""What a node of SGLang's radix tree offers to the pool: its whole path, and resume points."""
+"""Turns a node of SGLang's radix tree into a store job: its whole path, and resume points."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,28 +6,29 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-from vllm_kvplug.connector.jobs import Snapshot, Store
+from vllm_kvplug.connector.jobs import Snapshot, StoreJob
+from vllm_kvplug.engines.sglang.interfaces import RadixCache, TreeCore
 from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.shards import Schema
 
 
-def path_hashes(tree: Any, node: int) -> list[str]:
+def path_hashes(tree: TreeCore, node: int) -> list[str]:
     """The hash of every page from the root to the end of `node`."""
     if tree.is_root(node):
         return []
     return [*tree.get_prefix_hash_values(node), *tree.get_hash_values(node)]
 
 
-class Offer:
-    """One node, while SGLang holds a lock on it.
+class NodeStore:
+    """The store of one node, which SGLang keeps locked until the store ends.
 
     That lock covers the full-attention KV back to the root, and the node's last window and
     state. Every rank has the same tree, and so takes the same further locks.
     """
 
-    def __init__(self, schema: Schema, cache: Any, node: int) -> None:
+    def __init__(self, schema: Schema, cache: RadixCache, node: int) -> None:
         self._schema, self._geometry = schema, schema.geometry
         self._cache, self._tree, self._node = cache, cache.tree_core, node
         self._path = self._tree.collect_path_info([node])[0]
@@ -35,10 +36,10 @@ class Offer:
         self.is_leaf: bool = not self._path[-1].num_children
         self._locks: list[tuple[int, Any]] = []
 
-    def store(
+    def job(
         self, root: Key, points: Mapping[int, PointKind], record_ready: Callable[[], Any]
-    ) -> Store:
-        """The job. Chunks start at the root, so that what the pool has lost is stored again."""
+    ) -> StoreJob:
+        """Chunks start at the root, so that what the pool has lost is stored again."""
         geometry = self._geometry
         chain = PageChain(root, path_hashes(self._tree, self._node), geometry)
         full = self._cache.path_device_indices(self._node)
@@ -52,7 +53,7 @@ class Offer:
                     Snapshot(point, PageTables(geometry, position, slots, record_ready))
                 )
         tables = PageTables(geometry, self.end, [full], record_ready)
-        return Store(chain.keys(self.end), 0, tables, snapshots)
+        return StoreJob(chain.keys(self.end), 0, tables, snapshots)
 
     def release(self) -> None:
         """Call once the store has ended, in the same step on every rank."""

@@ -9,42 +9,39 @@ Every rank runs these calls in the same order on the same values, and so makes t
 """
 
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from sglang.srt.runtime_context import get_exec, mamba_checkpoint_grid
 
 from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.connector.points import PointChooser, Points
 from vllm_kvplug.engines.sglang.config import reads_prompt_positions
-from vllm_kvplug.engines.sglang.lookups import Agreement, Reach
-from vllm_kvplug.engines.sglang.metrics import Metrics
+from vllm_kvplug.engines.sglang.interfaces import Req
+from vllm_kvplug.engines.sglang.lookups import AgreedHit, RankLookup
+from vllm_kvplug.engines.sglang.metrics import LinkerMetrics
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.prefix.marks import ChatMarks
 from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
 from vllm_kvplug.prefix.requested import read_requested
-from vllm_kvplug.prefix.sampling import KindSampler
 from vllm_kvplug.projection.geometry import Geometry
 
 CHECKPOINTS_PARAM = "kvplug_checkpoints"
 """The key in a request's `custom_params`, where SGLang allows no list inside an object."""
 
-Points = dict[int, PointKind]
-
 
 @dataclass(slots=True)
-class _Plan:
+class _RequestPoints:
     pending: Points
     """The prompt's points that have not been handed out, the shallowest first."""
     ended: bool = False
+    """Whether the end of the reply has been considered."""
 
 
-class Plans:
-    def __init__(
-        self, geometry: Geometry, settings: Settings, marks: ChatMarks | None, metrics: Metrics
-    ) -> None:
-        self._geometry, self._metrics = geometry, metrics
-        self._has_state = any(group.is_recurrent for group in geometry.groups)
+class PointTracker:
+    def __init__(self, geometry: Geometry, settings: Settings, marks: ChatMarks | None) -> None:
+        self._geometry, self.metrics = geometry, LinkerMetrics()
+        self._has_state = geometry.has_states
         # SGLang tracks one state per prefill step: the last on this grid, from the step's start.
         self._grid_tokens = geometry.position_step_tokens
         if self._has_state and get_exec().mamba.enable_mamba_extra_buffer:
@@ -53,19 +50,19 @@ class Plans:
         self._planner = Planner(
             geometry, limits, marks, settings.resume_points, settings.min_resume_tokens
         )
-        self._sampler = KindSampler()
-        self._matched_tokens = WeakKeyDictionary[Any, int]()
-        self._plans = WeakKeyDictionary[Any, _Plan]()
+        self.chooser = PointChooser(self._planner)
+        self._matched_tokens = WeakKeyDictionary[Req, int]()
+        self._plans = WeakKeyDictionary[Req, _RequestPoints]()
 
-    def record_lookup(self, reach: Reach, found: Agreement) -> None:
-        self._matched_tokens[reach.request] = found.matched_tokens
+    def record_lookup(self, lookup: RankLookup, found: AgreedHit) -> None:
+        self._matched_tokens[lookup.request] = found.matched_tokens
         if found.kind is not None:
-            self._sampler.record_hit(found.kind, reach.chain.point_key(found.position))
+            self.chooser.sampler.record_hit(found.kind, lookup.chain.point_key(found.position))
         if self._geometry.needs_point:
-            reused_tokens = max(found.position, reach.local_tokens)
-            self._metrics.count_shortfall(max(found.matched_tokens - reused_tokens, 0))
+            reused_tokens = max(found.position, lookup.local_tokens)
+            self.metrics.add("shortfall_tokens", max(found.matched_tokens - reused_tokens, 0))
 
-    def cut(self, request: Any, step: range) -> int | None:
+    def cut(self, request: Req, step: range) -> int | None:
         """How many of the tokens `step` to prefill now; None for all."""
         if reads_prompt_positions(request):
             return None
@@ -80,8 +77,8 @@ class Plans:
         stop = branch if step.start + grid <= branch < passed[0] else passed[0]
         return (stop - step.start) // grid * grid
 
-    def take_within(self, request: Any, end: int) -> Points:
-        """The points up to `end`, where a node of the request's path ends, that need no state."""
+    def take_within(self, request: Req, end: int) -> Points:
+        """The points up to `end`, where a node ends. A model with states has none inside a node."""
         if self._has_state:
             return {}
         pending, kept = self._plan(request).pending, self._last_page(request.extend_end or end)
@@ -91,7 +88,7 @@ class Plans:
             pending[kept] = PointKind.BOUNDARY
         return _pop_before(pending, end + 1)
 
-    def take_at(self, request: Any, end: int) -> Points:
+    def take_at(self, request: Req, end: int) -> Points:
         """The point, if any, for `end`, where the request's insert into the tree has ended."""
         plan, prompt_tokens = self._plan(request), len(request.origin_input_ids)
         kind = None
@@ -103,12 +100,13 @@ class Plans:
             return {end: kind}
         if request.finished() and end >= prompt_tokens and not plan.ended:
             plan.ended = True
-            if self._planner.allows(end, PointKind.END) and self._admits(PointKind.END):
+            if self.chooser.wants_end(end):
                 return {end: PointKind.END}
         return {}
 
-    def _kind_of_state(self, plan: _Plan, request: Any, position: int) -> PointKind | None:
-        """A step's state stands for the points after it that no later step can serve."""
+    def _kind_of_state(self, plan: _RequestPoints, request: Req, position: int) -> PointKind | None:
+        """Why to store the state at `position`, if at all. It replaces the planned points from
+        there on that no later step can leave a state for."""
         due = _pop_before(plan.pending, (request.extend_end or position) + self._grid_tokens)
         served = [kind for at, kind in due.items() if at >= position]
         if served:
@@ -120,31 +118,29 @@ class Plans:
         """Where a step's last page starts. After the step, SGLang frees all earlier windows."""
         return (step_end - 1) // self._grid_tokens * self._grid_tokens
 
-    def _plan(self, request: Any) -> _Plan:
+    def _plan(self, request: Req) -> _RequestPoints:
         if request not in self._plans:
             # SGLang's own tree knows a branch to the page, and the pool only to the chunk.
             matched_tokens = max(self._matched_tokens.get(request, 0), _branch(request))
             hit = Hit(request.prefix_len, matched_tokens=matched_tokens)
-            points = self._planner.plan(self._prompt(request), hit)
-            admitted = {at: kind for at, kind in points.items() if self._admits(kind)}
-            self._plans[request] = _Plan(admitted)
+            prompt, ignored = read_prompt(request)
+            self.metrics.add("ignored_checkpoints", ignored)
+            self._plans[request] = _RequestPoints(self.chooser.in_prompt(prompt, hit))
         return self._plans[request]
 
-    def _prompt(self, request: Any) -> Prompt:
-        tokens = request.origin_input_ids
-        named = (request.sampling_params.custom_params or {}).get(CHECKPOINTS_PARAM)
-        requested = read_requested({"kvplug": {"checkpoints": named}}, range(1, len(tokens) + 1))
-        self._metrics.count_ignored_checkpoints(requested.ignored)
-        items = request.multimodal_inputs.mm_items if request.multimodal_inputs else ()
-        spans = sorted(span for item in items for span in item.offsets or ())
-        media = [range(first, last + 1) for first, last in spans]
-        return Prompt(tokens, len(tokens), requested.positions, media)
 
-    def _admits(self, kind: PointKind) -> bool:
-        return not self._geometry.needs_point or self._sampler.admits(kind)
+def read_prompt(request: Req) -> tuple[Prompt, int]:
+    """The prompt, and how many of the positions that its client asked for are invalid."""
+    tokens = request.origin_input_ids
+    named = (request.sampling_params.custom_params or {}).get(CHECKPOINTS_PARAM)
+    requested = read_requested({"kvplug": {"checkpoints": named}}, range(1, len(tokens) + 1))
+    items = request.multimodal_inputs.mm_items if request.multimodal_inputs else ()
+    spans = sorted(span for item in items for span in item.offsets or ())
+    media = [range(first, last + 1) for first, last in spans]
+    return Prompt(tokens, len(tokens), requested.positions, media), requested.ignored
 
 
-def _branch(request: Any) -> int:
+def _branch(request: Req) -> int:
     """Where the prompt leaves a path of SGLang's tree that has no state or window there; or 0."""
     return request.mamba_branching_seqlen or request.swa_branching_seqlen or 0
 

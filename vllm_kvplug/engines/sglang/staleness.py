@@ -1,8 +1,8 @@
-"""Whether what SGLang's own caches hold was computed under the current root.
+"""Keeps stale KV in SGLang's own caches out of the pool.
 
-Our root moves when the weights may have changed. SGLang's radix keys do not, so until a flush its
-tree, its running requests and its cache of encoded media serve the old weights' work. Neither that
-nor anything computed on top of it may reach the pool under the new root.
+Our root key changes when the weights may have changed. SGLang's radix keys do not, so until a flush
+its tree, its running requests and its cache of encoded media serve what the old weights computed.
+Neither that nor anything computed on top of it may be stored under the new root.
 """
 
 import logging
@@ -14,7 +14,7 @@ from vllm_kvplug.engines.sglang.identity import Namespace
 logger = logging.getLogger(__name__)
 
 
-class Provenance:
+class StaleTreeGuard:
     """Every rank sees the same events and the same free pages, and so gives the same answers."""
 
     def __init__(self, namespace: Namespace, allocator: Any, is_multimodal: bool) -> None:
@@ -28,14 +28,14 @@ class Provenance:
         self._filled_under, self._warned = self._namespace.root, False
 
     def check_for_empty(self) -> None:
-        """A flush may have come just before an update, or while no linker was attached.
+        """Notice an empty cache: a flush may have come before an update, or with no linker.
 
         Free pages say nothing about encoded media, so a multimodal model needs a flush after it.
         """
         if not self._is_multimodal and self._pages.available_size() == self._pages.size:
             self.note_empty()
 
-    def vouches(self) -> bool:
+    def is_fresh(self) -> bool:
         if self._filled_under == self._namespace.root:
             return True
         if not self._warned:

@@ -1,13 +1,14 @@
-"""Whether the rows that vLLM's own cache gives a request were computed under its root.
+"""Keeps stale KV in vLLM's own caches out of the pool.
 
 Our keys cover an adapter's contents, an image's size and each reset of the connector. vLLM's block
-hashes cover only names. Once a name has stood for two things, vLLM may serve the old one's rows for
-the new one, and those must not reach the pool under the new one's keys.
+hashes cover only names. If a name is reused for new contents, vLLM may serve KV that was computed
+with the old ones, and that must not be stored under the new contents' keys.
 """
 
 import logging
 from collections.abc import Hashable, Mapping
-from typing import Any
+
+from vllm_kvplug.engines.vllm.interfaces import BlockPool
 
 logger = logging.getLogger(__name__)
 
@@ -15,34 +16,34 @@ MAX_NAMES = 1 << 16
 _AMBIGUOUS = object()
 
 Names = Mapping[Hashable, Hashable]
-"""For each name by which one of vLLM's caches knows a request's inputs, what it stands for."""
+"""Maps the names that one of vLLM's caches uses for a request's inputs to their contents."""
 
 
-class Meanings:
-    """What each name has stood for in one of vLLM's caches, since that cache was last empty."""
+class _NameHistory:
+    """The contents that each name has had in one of vLLM's caches, since it was last empty."""
 
     def __init__(self) -> None:
-        self._meanings: dict[Hashable, object] = {}
+        self._contents: dict[Hashable, object] = {}
 
     def note(self, names: Names) -> None:
         """A request with these names is about to fill the cache."""
-        for name, meaning in names.items():
-            known = self._meanings.pop(name, meaning)
-            self._meanings[name] = meaning if known == meaning else _AMBIGUOUS
-        while len(self._meanings) > MAX_NAMES:
-            del self._meanings[next(iter(self._meanings))]  # The least recently used.
+        for name, content in names.items():
+            known = self._contents.pop(name, content)
+            self._contents[name] = content if known == content else _AMBIGUOUS
+        while len(self._contents) > MAX_NAMES:
+            del self._contents[next(iter(self._contents))]  # The least recently used.
 
-    def are_clear(self, names: Names) -> bool:
-        return all(self._meanings.get(name, meaning) == meaning for name, meaning in names.items())
+    def match(self, names: Names) -> bool:
+        return all(self._contents.get(name, content) == content for name, content in names.items())
 
     def forget(self) -> None:
-        self._meanings.clear()
+        self._contents.clear()
 
 
-class Provenance:
-    def __init__(self, block_pool: Any) -> None:
+class StaleBlockGuard:
+    def __init__(self, block_pool: BlockPool) -> None:
         self._block_pool = block_pool
-        self._blocks, self._encoder = Meanings(), Meanings()
+        self._blocks, self._encoder = _NameHistory(), _NameHistory()
         self._warned = False
 
     def check_for_reset(self) -> None:
@@ -57,9 +58,9 @@ class Provenance:
         self._blocks.note(block_names)
         self._encoder.note(encoder_names)
 
-    def vouches_for(self, block_names: Names, encoder_names: Names) -> bool:
-        """Leave `block_names` empty for a request that got no rows from vLLM's cache."""
-        if self._blocks.are_clear(block_names) and self._encoder.are_clear(encoder_names):
+    def is_fresh(self, block_names: Names, encoder_names: Names) -> bool:
+        """Whether no name has had other contents. With no hit in vLLM, pass no `block_names`."""
+        if self._blocks.match(block_names) and self._encoder.match(encoder_names):
             return True
         if not self._warned:
             self._warned = True

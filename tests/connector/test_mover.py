@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.copies import random_bytes
-from vllm_kvplug.connector.jobs import Load, Snapshot, Store
+from vllm_kvplug.connector.jobs import LoadJob, Snapshot, StoreJob
 from vllm_kvplug.connector.mover import Mover
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Chain, derive_key
@@ -34,7 +34,7 @@ def pages_of(shard):
 
 
 def store_from(tables):
-    return Store(CHAIN.keys(POSITION), 0, tables, [Snapshot(POINT, tables)])
+    return StoreJob(CHAIN.keys(POSITION), 0, tables, [Snapshot(POINT, tables)])
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_a_load_returns_the_rows_and_the_state_and_zeroes_the_rest_of_the_block(
     expected_rows[4, 4 * (192 + 2) :] = 0
 
     assert mover.store(store_from(TABLES)).result().ok
-    load = Load(CHAIN.keys(POSITION), POINT, range(POSITION), [[1, 2, 3, 4], [0] * 25 + [6]])
+    load = LoadJob(CHAIN.keys(POSITION), POINT, range(POSITION), [[1, 2, 3, 4], [0] * 25 + [6]])
     assert mover.load(load).result().ok
     assert state.equal(expected_state)
     assert rows.equal(expected_rows)
@@ -76,7 +76,7 @@ def test_failures_warn_at_a_limited_rate_and_none_goes_uncounted(mover, caplog, 
     def warnings():
         return [message for _, level, message in caplog.record_tuples if level >= logging.WARNING]
 
-    absent = Load(CHAIN.keys(POSITION), POINT, range(POSITION), [[1, 2, 3, 4], [0] * 25 + [6]])
+    absent = LoadJob(CHAIN.keys(POSITION), POINT, range(POSITION), [[1, 2, 3, 4], [0] * 25 + [6]])
     for _ in range(5):
         assert not mover.load(absent).result().ok
         assert not mover.store(store_from(TABLES[:1])).result().ok
@@ -94,6 +94,6 @@ def test_a_load_that_cannot_be_completed_fails_and_writes_nothing(mover, held, s
     if stored:
         mover.store(store_from(TABLES)).result()
     before = [pages.buffers[0].clone() for _, pages in held]
-    load = Load(CHAIN.keys(POSITION), POINT, range(tokens), [[1, 2, 3, 4], [0] * 25 + [6]])
+    load = LoadJob(CHAIN.keys(POSITION), POINT, range(tokens), [[1, 2, 3, 4], [0] * 25 + [6]])
     assert not mover.load(load).result().ok
     assert all(old.equal(pages.buffers[0]) for old, (_, pages) in zip(before, held, strict=True))

@@ -1,0 +1,134 @@
+"""Drives `prefix.lookup` against an engine's pools, with one deadline for all of its queries.
+
+vLLM's scheduler polls a `PendingLookup` once per step. SGLang wants a future, so `LookupThread`
+does the polling for it.
+"""
+
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+
+from msgspec.structs import replace
+
+from vllm_kvplug.connector.points import PointChooser
+from vllm_kvplug.connector.pools import EnginePools
+from vllm_kvplug.errors import PoolError
+from vllm_kvplug.prefix.keys import Chain
+from vllm_kvplug.prefix.lookup import Hit, look_up
+from vllm_kvplug.prefix.planner import Prompt
+from vllm_kvplug.prefix.queries import TIER_SHARE, Query
+from vllm_kvplug.prefix.shards import Schema
+
+_POLL_S = 0.0002
+_MAX_POLL_S = 0.005
+"""`LookupThread` sleeps `_POLL_S` per waiting lookup, up to this, to leave the engine the GIL."""
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerContext:
+    """What all the requests of one scheduler share."""
+
+    schema: Schema
+    points: PointChooser
+    pools: EnginePools
+
+
+@dataclass(eq=False)
+class PendingLookup:
+    """A search for a hit beyond the engine's own `local_tokens`, up to the position `limit`.
+
+    It does no I/O until its first `poll`. A fault or a missed deadline is a miss.
+    """
+
+    context: SchedulerContext
+    chain: Chain
+    prompt: Prompt
+    local_tokens: int
+    limit: int
+    asks_tiers: bool = True
+
+    def __post_init__(self) -> None:
+        self.hit: Hit | None = None
+        self.failed = False
+        self.started_at = time.monotonic()
+        self._queries = look_up(self.chain, self.context.schema, self.local_tokens, self.limit)
+        self._query_id: int | None = None
+        self._left_s = timeout_s = self.context.pools.timeout_s
+        self._memory_only_s = timeout_s * (1 - TIER_SHARE) if self.asks_tiers else timeout_s
+        """The end of the deadline, in which the pools answer from memory and wait for no tier."""
+
+    def poll(self) -> Hit | None:
+        """Send as many queries as the pools answer at once. None while one is unanswered."""
+        if self.hit is None:
+            try:
+                self._advance()
+            except StopIteration as end:
+                self.hit = end.value
+            except PoolError:
+                self.hit, self.failed = Hit(), True
+        return self.hit
+
+    def cancel(self) -> Hit:
+        """End it now, as a miss."""
+        self.context.pools.cancel(self._query_id)
+        self.hit = Hit()
+        return self.hit
+
+    def _advance(self) -> None:
+        if self._query_id is None:
+            self._query_id = self._ask(next(self._queries))
+        while answered := self.context.pools.poll(self._query_id):
+            replies, waited_s = answered
+            self._left_s -= waited_s
+            self._query_id = self._ask(self._queries.send(replies))
+
+    def _ask(self, query: Query) -> int:
+        wait_s = max(self._left_s - self._memory_only_s, 0)
+        return self.context.pools.ask(replace(query, wait_s=wait_s), self._left_s)
+
+
+class LookupThread:
+    """Polls all lookups on one thread, so that one which waits for a tier delays no other."""
+
+    def __init__(self, pools: EnginePools) -> None:
+        self._pools = pools
+        self._submitted = SimpleQueue[tuple[PendingLookup, Future[PendingLookup]] | None]()
+        self._running: dict[PendingLookup, Future[PendingLookup]] = {}
+        self._thread = threading.Thread(target=self._run, name="kvplug-lookup", daemon=True)
+        self._thread.start()
+
+    def submit(self, lookup: PendingLookup) -> Future[PendingLookup]:
+        """The future gives the lookup back once it has its `hit`."""
+        future = Future[PendingLookup]()
+        future.set_running_or_notify_cancel()
+        self._submitted.put((lookup, future))
+        return future
+
+    def close(self) -> None:
+        """Call once every future is done."""
+        self._submitted.put(None)
+        self._thread.join()
+        self._pools.close()
+
+    def _run(self) -> None:
+        while self._take_submitted():
+            self._pools.end_step()
+            # The newest first: memory may answer those at once, and only they can block.
+            for lookup in list(reversed(self._running)):
+                try:
+                    if lookup.poll():
+                        self._running.pop(lookup).set_result(lookup)
+                except Exception as error:
+                    self._running.pop(lookup).set_exception(error)
+
+    def _take_submitted(self) -> bool:
+        """Wait for new lookups, or until the running ones are due a poll. False once closed."""
+        timeout_s = min(_POLL_S * len(self._running), _MAX_POLL_S) or None
+        try:
+            while submitted := self._submitted.get(timeout=timeout_s):
+                self._running[submitted[0]], timeout_s = submitted[1], 0
+        except Empty:
+            return True
+        return False

@@ -1,0 +1,190 @@
+"""A request's life in the scheduler. `RequestState`'s public methods are in the order of events.
+
+    LOOKING_UP <-> WAITING_FOR_BLOCKS -> [LOADING ->] PREFILLING -> DECODING -> FINISHED
+
+A request can finish in any status. One that is preempted ends as PREEMPTED, and starts again with
+a new state. SGLang runs this sequence itself, in its prefetch, so only vLLM's adapter uses it.
+"""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from vllm_kvplug.connector.jobs import LoadJob, Snapshot, StoreJob, Tables
+from vllm_kvplug.connector.lookups import PendingLookup, SchedulerContext
+from vllm_kvplug.connector.points import Points
+from vllm_kvplug.prefix.keys import Chain, Key
+from vllm_kvplug.prefix.lookup import Hit
+from vllm_kvplug.prefix.planner import Prompt
+from vllm_kvplug.rpc.protocol import Pin
+
+MAX_LOOKUP_AGE_S = 1.0
+"""A waiting request's lookup is repeated this often, and whenever the engine has freed blocks."""
+MIN_GAIN_TOKENS = 32
+"""A load costs an engine step, so it must add this much to a hit in the engine's own cache."""
+
+
+class RequestStatus(Enum):
+    LOOKING_UP = auto()
+    WAITING_FOR_BLOCKS = auto()
+    LOADING = auto()
+    PREFILLING = auto()
+    DECODING = auto()
+    FINISHED = auto()
+    PREEMPTED = auto()
+
+
+@dataclass(eq=False)
+class RequestState:
+    context: SchedulerContext
+    chain: Chain
+    prompt: Prompt
+    prefill_tokens: int
+    """The prompt, and after a preemption the reply so far."""
+    may_load: bool
+    may_store: bool
+
+    def __post_init__(self) -> None:
+        self.status = RequestStatus.LOOKING_UP
+        self.hit: Hit | None = None
+        """The result of the latest lookup that has ended."""
+        self.local_tokens = 0
+        """The hit in the engine's own prefix cache."""
+        self.lookup_seconds, self.lookup_failed = 0.0, False
+        self.loaded = range(0)
+        """The tokens that are being loaded, or have been."""
+        self.wanted_points: Points = {}
+        """The chosen points that the prefill has yet to pass."""
+        self.stored_chunks = 0
+        """How many leading chunks the pool had, or has been sent."""
+        self.step_ends: set[int] = set()
+        """Positions where a prefill step ended, and so left a state."""
+        self._lookup: PendingLookup | None = None
+        self._is_abandoned = False
+        self._free_blocks = 0
+        self._pin_id: int | None = None
+        self._points_chosen_for: Hit | None = None
+
+    def look_up(self, local_tokens: int, free_blocks: int, may_wait: bool) -> int | None:
+        """How many tokens past the engine's own hit we can load; None while a pool has not said.
+
+        The engine asks in every step until it has blocks for the request. Meanwhile its own hit can
+        shrink, and other engines can store or evict the prefix, so the lookup is repeated.
+        """
+        hit = self.hit if self._is_abandoned else self._poll(local_tokens, free_blocks, may_wait)
+        if hit is None:
+            self.status = RequestStatus.LOOKING_UP
+            return None
+        self.status, self.local_tokens = RequestStatus.WAITING_FOR_BLOCKS, local_tokens
+        gain_tokens = hit.position - local_tokens
+        return gain_tokens if gain_tokens >= (MIN_GAIN_TOKENS if local_tokens else 1) else 0
+
+    def choose_points(self, shared_tokens: int) -> None:
+        """Choose the prompt's resume points, once per hit.
+
+        `shared_tokens` is a prefix that the engine has seen in other prompts. The pool may have
+        evicted its chunks, and so not know that prompts branch there.
+        """
+        if (hit := self.hit) is None or hit == self._points_chosen_for:
+            return
+        self._points_chosen_for, self.stored_chunks = hit, hit.resident_chunks
+        if hit.point:
+            self.context.points.sampler.record_hit(hit.point.kind, hit.point.key)
+        hit = replace(hit, matched_tokens=max(hit.matched_tokens, shared_tokens))
+        self.wanted_points = self.context.points.in_prompt(self.prompt, hit, self.local_tokens)
+
+    def pin_while_waiting(self) -> None:
+        """If the request got no blocks in this step, keep the pools from evicting its hit."""
+        if self.status is RequestStatus.WAITING_FOR_BLOCKS and self.hit and self._pin_id is None:
+            chain, point = self._hit_chain(self.hit), self.hit.point
+            pin = Pin(chain, len(chain), point.key if point else None, parts=[], counts=False)
+            self._pin_id = self.context.pools.ask(pin)
+
+    def start_load(self, hit: Hit, tokens: int, tables: Tables) -> LoadJob:
+        """If the engine took fewer `tokens` than a state is valid for, the workers refuse it."""
+        self.status = RequestStatus.LOADING
+        self.loaded = range(self.local_tokens, self.local_tokens + tokens)
+        point = self.context.schema.point(*hit.point) if hit.point else None
+        return LoadJob(self._hit_chain(hit), point, self.loaded, tables)
+
+    def end_load(self, failed: bool) -> None:
+        """After a failure the request is recomputed, and never gets the same hit again."""
+        if failed:
+            self.may_load, self.loaded = False, range(0)
+            self.abandon_lookup()
+        self.start_prefill()
+
+    def start_prefill(self) -> None:
+        self.status = RequestStatus.PREFILLING
+        self._unpin()
+
+    def schedule_prefill_step(self, step: range) -> None:
+        """The engine has scheduled the tokens `step`. Decode steps are not reported."""
+        self.step_ends.add(step.stop)
+        if step.stop >= self.prefill_tokens:
+            self.status = RequestStatus.DECODING
+
+    def store(
+        self, position: int, skip_chunks: int, tables: Tables, snapshots: Iterable[Snapshot | None]
+    ) -> StoreJob | None:
+        """A job for `snapshots` and the chunks from `skip_chunks` to `position`; None if empty."""
+        kept = [snapshot for snapshot in snapshots if snapshot]
+        depth = position // self.chain.chunk_tokens
+        if depth <= skip_chunks and not kept:
+            return None
+        self.stored_chunks = max(self.stored_chunks, depth)
+        return StoreJob(self.chain.keys(position), min(skip_chunks, depth), tables, kept)
+
+    def end(self, status: RequestStatus) -> None:
+        self.status = status
+        self.abandon_lookup()
+
+    def abandon_lookup(self) -> None:
+        """From now on the request is a miss, and has nothing pinned."""
+        if self._lookup:
+            self._lookup.cancel()
+        self._unpin()
+        self.hit, self._is_abandoned = Hit(), True
+
+    def _poll(self, local_tokens: int, free_blocks: int, may_wait: bool) -> Hit | None:
+        lookup = self._lookup
+        if lookup is None or local_tokens < lookup.local_tokens:
+            lookup = self._start_lookup(local_tokens, asks_tiers=True)
+        elif lookup.hit and (_is_old(lookup) or free_blocks > self._free_blocks):
+            lookup = self._start_lookup(local_tokens, asks_tiers=False)
+        self._free_blocks = free_blocks
+        if lookup.hit:
+            return self.hit
+        if (hit := lookup.poll()) is None and may_wait:
+            return None
+        hit, self.lookup_failed = hit or lookup.cancel(), lookup.failed
+        self.lookup_seconds += time.monotonic() - lookup.started_at
+        # A miss may be stale: the engine does not poll while it has no slot for another request.
+        if lookup.asks_tiers and _is_old(lookup) and not hit.position and not lookup.failed:
+            return self._poll(local_tokens, free_blocks, may_wait)
+        if self.hit is None or hit.position != self.hit.position or not hit.position:
+            self._unpin()
+            self.hit = hit
+        return self.hit
+
+    def _start_lookup(self, local_tokens: int, asks_tiers: bool) -> PendingLookup:
+        if self._lookup:
+            self._lookup.cancel()
+        limit = self.prefill_tokens - 1 if self.may_load else 0
+        self._lookup = PendingLookup(
+            self.context, self.chain, self.prompt, local_tokens, limit, asks_tiers
+        )
+        return self._lookup
+
+    def _hit_chain(self, hit: Hit) -> list[Key]:
+        """With no resume point, a hit may end inside its last chunk."""
+        return self.chain.keys(hit.position + (0 if hit.point else self.chain.chunk_tokens - 1))
+
+    def _unpin(self) -> None:
+        self.context.pools.cancel(self._pin_id)
+        self._pin_id = None
+
+
+def _is_old(lookup: PendingLookup) -> bool:
+    return time.monotonic() - lookup.started_at > MAX_LOOKUP_AGE_S
