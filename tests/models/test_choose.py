@@ -7,6 +7,7 @@ from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.models.catalog import bundled_text
 from vllm_kvplug.models.choose import choose_geometry
+from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 
 _, K3_FILE = bundled_text("kimi-k3")
@@ -21,7 +22,7 @@ K3_GROUPS = hybrid(1536, dcp=8)
 
 def choose_k3(groups=K3_GROUPS, config=CONFIGS["kimi-k3"], **settings):
     parsed = Settings.parse(settings)
-    return choose_geometry(groups, config, parsed, tp=8, dcp=8, pp=1, kv_cache_dtype="fp8")
+    return choose_geometry(groups, config, parsed, EngineFlags(8, 8, 1, "fp8"))
 
 
 def test_the_chunk_is_the_settings_then_the_files_then_the_bundled_configs(save, caplog):
@@ -86,12 +87,12 @@ def test_plan_and_the_connector_refuse_a_files_chunk_alike(kvplug, save):
         (784, {"kv_cache_dtype": "auto"}),
         (832, {"kv_cache_dtype": "auto"}),
         (800, {"kv_cache_dtype": "auto", "speculative_tokens": 3}),
-        (16, {"kv_cache_dtype": "auto", "vllm_blocks": False}),
+        (16, None),
         (3000, {"kv_cache_dtype": "nvfp4"}),
     ],
 )
 def test_a_right_file_fits_each_block_that_an_engine_may_choose(save, block, engine):
     settings = Settings.parse({"geometry": save("mine.toml", bundled_text("qwen3.5-27b")[1])})
     config = CONFIGS["qwen3.5-27b"]
-    geometry = choose_geometry(hybrid(block), config, settings, tp=1, dcp=1, pp=1, **engine)
+    geometry = choose_geometry(hybrid(block), config, settings, engine and EngineFlags(**engine))
     assert geometry.groups == hybrid(block)

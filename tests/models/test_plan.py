@@ -14,6 +14,7 @@ from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.models.catalog import bundled
 from vllm_kvplug.models.choose import choose_geometry
+from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 
 FP8 = "--kv-cache-dtype fp8"
@@ -100,9 +101,7 @@ def test_an_invalid_geometry_gets_the_connectors_own_message(kvplug, chunk_token
     groups = [*[RecurrentState(1536)] * 3, FullAttention(12_288, dcp=8)]
     settings = Settings.parse({"chunk_tokens": chunk_tokens})
     with pytest.raises(GeometryError) as refused:
-        choose_geometry(
-            groups, CONFIGS["kimi-k3"], settings, tp=8, dcp=8, pp=1, kv_cache_dtype="fp8"
-        )
+        choose_geometry(groups, CONFIGS["kimi-k3"], settings, EngineFlags(8, 8, 1, "fp8"))
     assert kvplug.refusal("plan", K3, "--chunk-tokens", chunk_tokens) == str(refused.value)
 
 

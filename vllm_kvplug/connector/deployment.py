@@ -4,17 +4,19 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.connector.identity import namespace_of
+from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.shards import Schema, Shard
 from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.kinds import Group
 from vllm_kvplug.shm.slots import slot_bytes
 
 logger = logging.getLogger(__name__)
@@ -64,6 +66,22 @@ class Deployment:
             if group.opaque:
                 text += "; its page layout is opaque, so only whole blocks are cached"
             logger.info("kvplug geometry: %s", text)
+
+
+def join_groups(workers: Collection[WorkerInfo], block_tokens: Sequence[int]) -> Iterator[Group]:
+    """Each group across all ranks, checked against the scheduler's block size for it. If its
+    layout is opaque on any pipeline stage, it counts as opaque on all."""
+    for index, tokens in enumerate(block_tokens):
+        groups = {shard.group for w in workers for shard in w.shards if shard.group_index == index}
+        if not groups:
+            raise GeometryError(f"no worker holds a layer of group {index}")
+        joined = {replace(group, opaque=any(g.opaque for g in groups)) for group in groups}
+        if [group.tokens_per_block for group in joined] != [tokens]:
+            raise GeometryError(
+                f"the scheduler gives group {index} blocks of {tokens:,} tokens, "
+                f"but the workers hold {sorted(map(str, joined))}"
+            )
+        yield joined.pop()
 
 
 def host_of(settings: Settings) -> str:

@@ -110,7 +110,6 @@ class LookupThread:
         """Call once every future is done."""
         self._submitted.put(None)
         self._thread.join()
-        self._pools.close()
 
     def _run(self) -> None:
         while self._take_submitted():

@@ -97,10 +97,10 @@ class Mover:
         if not isinstance(granted, Granted) or granted.lease == NO_LEASE:
             return 0
         try:
-            copies = [self._chunk_copy(slot, job.tables) for slot in granted.chunks]
+            copies = [self._copy(slot, job.tables, None, None) for slot in granted.chunks]
             for slot in granted.points:
                 snapshot = job.snapshots[slot.index]
-                copies.append(self._point_copy(slot, snapshot.tables, snapshot.point.position))
+                copies.append(self._copy(slot, snapshot.tables, snapshot.point.position, None))
             self._copier.store(client.memory, copies, after)
         except Exception:
             client.call(Release(granted.lease))
@@ -125,12 +125,10 @@ class Mover:
             raise PoolError("the entries were evicted after the lookup")
         try:
             self._check_nothing_is_missing(job, skip_chunks, granted)
-            copies = [self._chunk_copy(slot, job.tables, job.tokens) for slot in granted.chunks]
-            if point := job.point:
-                copies += [
-                    self._point_copy(slot, job.tables, point.position, job.tokens)
-                    for slot in granted.points
-                ]
+            copies = [self._copy(slot, job.tables, None, job.tokens) for slot in granted.chunks]
+            if job.point:
+                position = job.point.position
+                copies += [self._copy(s, job.tables, position, job.tokens) for s in granted.points]
             self._copier.load(client.memory, copies, blanks, after)
         finally:
             # A lease ends with its connection, so this reply proves that it lasted the copy.
@@ -151,17 +149,11 @@ class Mover:
         if (len(granted.chunks), len(granted.points)) != (chunks, points):
             raise PoolError("the pool pinned other objects than were asked for")
 
-    def _chunk_copy(self, slot: Slot, tables: Tables, only: range | None = None) -> Copy:
-        return self._copy(slot, tables, self._geometry.chunk_span(slot.index), only)
-
-    def _point_copy(
-        self, slot: Slot, tables: Tables, position: int, only: range | None = None
-    ) -> Copy:
-        group = self._geometry.groups[self._shards[slot.part].group_index]
-        return self._copy(slot, tables, self._geometry.point_span(group, position), only)
-
-    def _copy(self, slot: Slot, tables: Tables, stored: range, only: range | None) -> Copy:
-        shard = self._shards[slot.part]
+    def _copy(self, slot: Slot, tables: Tables, position: int | None, only: range | None) -> Copy:
+        """For a slot of the resume point at `position`, or with None for a slot of a chunk."""
+        shard, stored = self._shards[slot.part], self._geometry.chunk_span(slot.index)
+        if position is not None:
+            stored = self._geometry.point_span(self._geometry.groups[shard.group_index], position)
         region = shard.projector.project(tables[shard.group_index], stored, only)
         return Copy(shard.pages, region, slot.extents)
 
@@ -176,8 +168,9 @@ class _JobThread(Generic[Job]):
         scope: Scope,
         run: Callable[[PoolClient, Job, object], int],
     ) -> None:
-        self._run = run
-        self._failures = _FailureLog(name)
+        self._name, self._run = name, run
+        self._logged_at: dict[type[Exception], float] = {}
+        self._unlogged: Counter[type[Exception]] = Counter()
         self._client = PoolClient(settings, scope, map_memory=True)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"kvplug-{name}")
 
@@ -194,21 +187,13 @@ class _JobThread(Generic[Job]):
                 size_bytes = self._run(self._client, job, after)
             return JobResult(True, size_bytes, time.monotonic() - submitted)
         except Exception as error:
-            self._failures.note(error)
+            self._log_failure(error)
         return JobResult(False, 0, time.monotonic() - submitted)
 
-
-class _FailureLog:
-    """Logs failed jobs at a limited rate: with the pool down, every request has some."""
-
-    def __init__(self, job_name: str) -> None:
-        self._job_name = job_name
-        self._logged_at: dict[type[Exception], float] = {}
-        self._unlogged: Counter[type[Exception]] = Counter()
-
-    def note(self, error: Exception) -> None:
+    def _log_failure(self, error: Exception) -> None:
+        """At a limited rate: with the pool down, every request has some failed jobs."""
         kind, now = type(error), time.monotonic()
-        message = f"A {self._job_name} failed: {error}"
+        message = f"A {self._name} failed: {error}"
         if kind in self._logged_at and now - self._logged_at[kind] < _QUIET_S:
             self._unlogged[kind] += 1
             logger.debug(message)

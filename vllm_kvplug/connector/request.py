@@ -40,13 +40,13 @@ class RequestState:
     context: SchedulerContext
     chain: Chain
     prompt: Prompt
-    prefill_tokens: int
-    """The prompt, and after a preemption the reply so far."""
     may_load: bool
     may_store: bool
 
     def __post_init__(self) -> None:
         self.status = RequestStatus.LOOKING_UP
+        self.prefill_tokens = len(self.prompt.tokens)
+        """The prompt, and after a preemption the reply so far."""
         self.hit: Hit | None = None
         """The result of the latest lookup that has ended."""
         self.local_tokens = 0

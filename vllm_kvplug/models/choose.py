@@ -22,27 +22,18 @@ def choose_geometry(
     groups: Sequence[Group],
     hf_config: Mapping[str, Any],
     settings: Settings,
-    *,
-    tp: int,
-    dcp: int,
-    pp: int,
-    kv_cache_dtype: str,
-    speculative_tokens: int = 0,
-    vllm_blocks: bool = True,
+    flags: EngineFlags | None,
 ) -> Geometry:
     """The chunk size is the setting's, the user's file's, the bundled config's or the default.
 
-    The groups are always the engine's. Pass `vllm_blocks=False` for an engine that does not
-    size its blocks as vLLM does, so that they are not compared.
+    The groups are always the engine's. With no `flags`, block sizes are not compared with the
+    config's: that is for an engine that does not size its blocks as vLLM does.
     """
-    deployment = (
-        EngineFlags(tp, dcp, pp, kv_cache_dtype, None, speculative_tokens) if vllm_blocks else None
-    )
     served = derive(hf_config)
 
     if settings.geometry is not None:
         model = read_model(settings.geometry)
-        differences = [*_compare_models(model, served), *_compare(model, groups, deployment)]
+        differences = [*_compare_models(model, served), *_compare(model, groups, flags)]
         if differences:
             raise GeometryError(
                 f"the geometry file {str(settings.geometry)!r} disagrees with the running engine:"
@@ -58,7 +49,7 @@ def choose_geometry(
     geometry = Geometry.of(
         groups, settings.chunk_tokens, model.chunk_tokens or DEFAULT_CHUNK_TOKENS
     )
-    differences = list(_compare(model, groups, deployment))
+    differences = list(_compare(model, groups, flags))
     if settings.chunk_tokens is None and model.chunk_tokens not in (None, geometry.chunk_tokens):
         differences.append(_differ("chunk_tokens", model.chunk_tokens, geometry.chunk_tokens))
     if differences:
@@ -93,9 +84,7 @@ def _flatten(model: Model) -> dict[str, object]:
     return flat
 
 
-def _compare(
-    model: Model, groups: Sequence[Group], deployment: EngineFlags | None
-) -> Iterator[str]:
+def _compare(model: Model, groups: Sequence[Group], flags: EngineFlags | None) -> Iterator[str]:
     if model.unknown:
         return
     tables: dict[type[Group], object] = {
@@ -108,20 +97,18 @@ def _compare(
     # An engine may keep every token of a window's layers, and then calls them full attention.
     if ours != theirs and (model.state or theirs != [FullAttention.kind]):
         yield _differ("groups", " + ".join(ours), " + ".join(theirs))
-    elif deployment is not None:
-        yield from _compare_blocks(model, groups, deployment)
+    elif flags is not None:
+        yield from _compare_blocks(model, groups, flags)
 
 
-def _compare_blocks(
-    model: Model, groups: Sequence[Group], deployment: EngineFlags
-) -> Iterator[str]:
+def _compare_blocks(model: Model, groups: Sequence[Group], flags: EngineFlags) -> Iterator[str]:
     """A hybrid's block follows from its config. Other blocks are the attention backend's choice."""
     blocks = [g.tokens_per_block // g.dcp for g in groups if g.in_chunks]
     if not blocks or not (model.state or model.block_size):
         return
     try:
-        expected = state_block_sizes(model, deployment) or [
-            size_caches(model, deployment)[0].group.tokens_per_block // deployment.dcp
+        expected = state_block_sizes(model, flags) or [
+            size_caches(model, flags)[0].group.tokens_per_block // flags.dcp
         ]
     except GeometryError as error:
         yield str(error)

@@ -17,17 +17,8 @@ from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, S
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.transfer.copier import Pages
 
-POOL_NAMES: dict[type[Group], str] = {
-    FullAttention: "kv",
-    SlidingWindow: "swa",
-    RecurrentState: "mamba",
-}
-COMPONENT_NAMES: dict[type[Group], str] = {
-    FullAttention: "FULL",
-    SlidingWindow: "SWA",
-    RecurrentState: "MAMBA",
-}
-
+POOL_NAMES = {FullAttention: "kv", SlidingWindow: "swa", RecurrentState: "mamba"}
+_COMPONENT_NAMES = {FullAttention: "FULL", SlidingWindow: "SWA", RecurrentState: "MAMBA"}
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
 _BUFFERS = {"MHATokenToKVPool": ("k_buffer", "v_buffer"), "MLATokenToKVPool": ("kv_buffer",)}
 _PAGE_MAJOR_LAYOUTS = ("hnd", "vectorized_5d")
@@ -47,7 +38,7 @@ def read_caches(
     """What this rank holds of each group, full attention first. `kv_heads` is every layer's."""
     _check_deployment(params)
     caches = list(_caches(params, kv_heads))
-    ours = sorted(COMPONENT_NAMES[type(cache.group)] for cache in caches)
+    ours = sorted(_COMPONENT_NAMES[type(cache.group)] for cache in caches)
     if ours != (theirs := sorted(component.name for component in components)):
         _refuse(f"a radix tree of {' + '.join(theirs)} over caches of {' + '.join(ours)}")
     return [(_shard(index, cache), cache.pages) for index, cache in enumerate(caches)]

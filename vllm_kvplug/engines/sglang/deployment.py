@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
-from sglang.srt.runtime_context import get_model, get_parallel, get_serving
+from sglang.srt.runtime_context import get_parallel, get_serving
 
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.connector.deployment import Deployment, WorkerInfo, host_of
@@ -13,8 +13,9 @@ from vllm_kvplug.connector.identity import random_key
 from vllm_kvplug.connector.points import load_chat_marks
 from vllm_kvplug.engines.sglang import compat
 from vllm_kvplug.engines.sglang.chat import learn_marks
-from vllm_kvplug.engines.sglang.identity import Namespace, model_key
+from vllm_kvplug.engines.sglang.identity import model_key
 from vllm_kvplug.models.choose import choose_geometry
+from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.marks import ChatMarks
 from vllm_kvplug.prefix.shards import Shard
 
@@ -26,23 +27,14 @@ MIN_FAST_PAGE_TOKENS = 16
 
 def deploy(
     model_config: Any, settings: Settings, shards: Sequence[Shard], device: torch.device, group: Any
-) -> tuple[Deployment, Namespace, ChatMarks | None]:
+) -> tuple[Deployment, tuple[Key, Key], ChatMarks | None]:
     """A collective of the process `group` that shares one radix tree. All its ranks get the first
-    one's namespace and chat marks, so that they make the same keys and choose the same points."""
-    parallel, host = get_parallel(), host_of(settings)
-    geometry = choose_geometry(
-        [shard.group for shard in shards],
-        model_config.hf_config.to_dict(),
-        settings,
-        tp=parallel.attn_tp_size,
-        dcp=parallel.attn_dcp_size,
-        pp=1,
-        kv_cache_dtype=get_model().kv_cache_dtype,
-        vllm_blocks=False,
-    )
+    one's namespace, secret and chat marks, so that they make the same keys and the same points."""
+    groups, host = [shard.group for shard in shards], host_of(settings)
+    geometry = choose_geometry(groups, model_config.hf_config.to_dict(), settings, flags=None)
     # One rank per host hashes the weights. After a reattachment none does, since the weights may
     # have been replaced while no linker was there to see it.
-    rank, first_on_host = parallel.attn_tp_rank, _all_gather(host, group).index(host)
+    rank, first_on_host = get_parallel().attn_tp_rank, _all_gather(host, group).index(host)
     hashes = rank == first_on_host and compat.REATTACHMENT.get() is None
     key = _all_gather(model_key(model_config, device) if hashes else None, group)[first_on_host]
     workers = _all_gather(WorkerInfo(rank, host, key, tuple(shards)), group)
@@ -51,10 +43,10 @@ def deploy(
     if rank == 0:
         deployment.log()
         marks = load_chat_marks(lambda: learn_marks(model_config))
-        if shards[0].group.tokens_per_block // shards[0].group.dcp < MIN_FAST_PAGE_TOKENS:
+        if groups[0].tokens_per_block // groups[0].dcp < MIN_FAST_PAGE_TOKENS:
             logger.warning("kvplug copies small pages slowly; --page-size 64 is recommended")
     public, secret, marks = _all_gather((deployment.namespace, random_key(), marks), group)[0]
-    return deployment, Namespace(public, secret), marks
+    return deployment, (public, secret), marks
 
 
 def _all_gather(value: Value, group: Any) -> list[Value]:

@@ -7,7 +7,7 @@ from typing import Any
 import sglang
 import torch
 from blake3 import blake3
-from sglang.srt.runtime_context import get_context, get_exec, get_lora, get_model, get_serving
+from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_serving
 
 from vllm_kvplug.connector.identity import adapter_key, rope_follows_length, without_paths
 from vllm_kvplug.connector.weights import (
@@ -68,29 +68,3 @@ def model_key(model_config: Any, device: torch.device) -> Key | None:
         settings.append("deterministic")
     named = [key.hex() for key in weights if key]
     return derive_key("sglang", named, json.dumps(settings, default=str))
-
-
-class Namespace:
-    """The root of every chain. Once the weights may have changed, it is this engine's alone.
-
-    The ranks share `secret` and see the same events, so their roots stay equal.
-    """
-
-    def __init__(self, public: Key, secret: Key) -> None:
-        self._public, self._secret = public, secret
-        self._first_updates = _weight_updates()
-        self._resets = 0
-
-    @property
-    def root(self) -> Key:
-        changes = self._resets + _weight_updates() - self._first_updates
-        return derive_key(self._secret.hex(), changes) if changes else self._public
-
-    def reset(self) -> None:
-        self._resets += 1
-
-
-def _weight_updates() -> int:
-    """How many weight updates SGLang has recorded. An update need not be followed by a flush."""
-    log = get_context().overrides_log()
-    return sum("model_path" in fields or "weight_version" in fields for _, fields in log)

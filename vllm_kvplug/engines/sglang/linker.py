@@ -25,10 +25,10 @@ from vllm_kvplug.engines.sglang.config import reads_prompt_positions, refuse_uns
 from vllm_kvplug.engines.sglang.deployment import deploy
 from vllm_kvplug.engines.sglang.interfaces import PoolTransfer, RadixCache
 from vllm_kvplug.engines.sglang.lookups import RankLookup, agree
+from vllm_kvplug.engines.sglang.namespace import Namespace
 from vllm_kvplug.engines.sglang.nodes import NodeStore, path_hashes
 from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
 from vllm_kvplug.engines.sglang.points import PointTracker, read_prompt
-from vllm_kvplug.engines.sglang.staleness import StaleTreeGuard
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
@@ -64,11 +64,8 @@ class KVPlugLinker(UnifiedCacheLinker):
         kv_heads = kv_heads_of_every_layer([model_config.hf_text_config.to_dict()])
         held = read_caches(params, components, kv_heads)
         copier = copier_for(device := held[0][1].buffers[0].device)
-        # Start this host's pool and map its memory now, while an error can still stop start-up.
-        self._first_client = PoolClient(settings, None, map_memory=True)
-        self._first_client.connect()
         shards = [shard for shard, _ in held]
-        deployment, self._namespace, marks = deploy(
+        deployment, keys, marks = deploy(
             model_config, settings, shards, device, params.attn_tp_cache_group
         )
         schema, scope = deployment.schema, deployment.scopes[host_of(settings)]
@@ -78,18 +75,15 @@ class KVPlugLinker(UnifiedCacheLinker):
         self.pools = {POOL_NAMES[type(shard.group)]: pages for shard, pages in held}
         self.publishes_inserted_kv = schema.geometry.needs_point
         self._schema, self._geometry = schema, schema.geometry
-        self._stale_tree = StaleTreeGuard(
-            self._namespace, params.token_to_kv_pool_allocator, model_config.is_multimodal
-        )
+        allocator = params.token_to_kv_pool_allocator
+        self._namespace = Namespace(*keys, allocator, model_config.is_multimodal)
         self._points = PointTracker(schema.geometry, settings, marks)
-        pools = EnginePools(
-            settings.lookup_timeout, HostPool(client := PoolClient(settings, scope))
-        )
+        # Start this host's pool and map its memory now, while an error can still stop start-up.
+        client = PoolClient(settings, scope, map_memory=True)
+        client.connect()
+        pools = EnginePools(settings.lookup_timeout, HostPool(client))
         self._context = SchedulerContext(schema, self._points.chooser, pools)
-        self._lookups = None
-        if is_first_on_host:
-            client.connect()
-            self._lookups = LookupThread(pools)
+        self._lookups = LookupThread(pools) if is_first_on_host else None
         self._mover = Mover(settings, schema, scope, held, copier, counts_hits=is_first_on_host)
         self._running: set[Future[Any]] = set()
         self._offloads: deque[tuple[Future[bool], NodeStore]] = deque()
@@ -106,7 +100,7 @@ class KVPlugLinker(UnifiedCacheLinker):
     def submit_lookup(
         self, rid: str, transfers: Sequence[PoolTransfer], peer_hint: str | None = None
     ) -> Future[PendingLookup]:
-        self._stale_tree.check_for_empty()
+        self._namespace.check_for_empty()
         request = compat.LOOKUP_REQUEST.get()
         local = path_hashes(self._cache.tree_core, request.last_node)
         chain = PageChain(self._namespace.root, local + transfers[0].keys, self._geometry)
@@ -141,7 +135,7 @@ class KVPlugLinker(UnifiedCacheLinker):
 
     def offload(self, transfers: Sequence[PoolTransfer], session_id: str | None = None) -> bool:
         """All ranks must queue the same offloads, so one that fails on this rank is queued too."""
-        if not self._stale_tree.is_fresh():
+        if not self._namespace.is_fresh():
             return False
         node = NodeStore(self._schema, self._cache, compat.NODE.get())
         points: Points = {}
@@ -154,7 +148,7 @@ class KVPlugLinker(UnifiedCacheLinker):
 
     def publish_inserted_kv(self, transfers: Sequence[PoolTransfer]) -> Future[bool] | None:
         """SGLang calls this after every insert, even one that only adds a state or a window."""
-        if (request := compat.INSERTING_REQUEST.get()) is None or not self._stale_tree.is_fresh():
+        if (request := compat.INSERTING_REQUEST.get()) is None or not self._namespace.is_fresh():
             return None
         node = NodeStore(self._schema, self._cache, compat.NODE.get())
         points = self._points.take_at(request, node.end)
@@ -173,7 +167,6 @@ class KVPlugLinker(UnifiedCacheLinker):
         """SGLang has dropped all its KV, as it does after a weight update."""
         self._finish_all()
         self._namespace.reset()
-        self._stale_tree.note_empty()
         logger.info("kvplug: after a flush, this server shares no cache until it restarts")
 
     def close(self) -> None:
@@ -181,7 +174,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         self._mover.close()
         if self._lookups:
             self._lookups.close()
-        self._first_client.close()
+        self._context.pools.close()
 
     def load(self, rid: str, transfers: Sequence[PoolTransfer]) -> bool:
         """This and the next three are for layer-wise loading. We leave that out, since there a

@@ -17,29 +17,85 @@ from vllm_kvplug.rpc.protocol import Changes, Watch
 WATCH_INTERVAL_S = 1.0
 
 
-class KVEventBuilder:
-    """Events name chunks by vLLM's block hashes, so they cover only this engine's prompts."""
+class PoolWatcher:
+    """Asks the pools what they have stored and evicted: once per second, and after each store.
 
-    def __init__(self, geometry: Geometry, hash_tokens: int) -> None:
+    It counts evictions, and makes events if it `publishes`. Events name chunks by vLLM's block
+    hashes, so they cover only the prompts that this engine has seen.
+    """
+
+    def __init__(self, pools: EnginePools, geometry: Geometry, hash_tokens: int, publishes: bool):
+        self._pools, self._publishes = pools, publishes
         chunked = (index for index, group in enumerate(geometry.groups) if group.in_chunks)
         self._group_index = next(chunked, None)
-        self._chunk_tokens = geometry.chunk_tokens
-        self._hash_tokens = hash_tokens
+        self._chunk_tokens, self._hash_tokens = geometry.chunk_tokens, hash_tokens
         self._resident: set[Key] = set()
         self._announced: dict[Key, list[Any]] = {}
-        self.events: list[Any] = []
+        self._events: list[Any] = []
+        self._query_id: int | None = None
+        self._due = 0.0
+        self._chains: list[tuple[VllmRequest, list[Key]]] = []
+        """Stored since the last query. They are announced once a later one finds them resident."""
+        self._chains_asked_about: list[tuple[VllmRequest, list[Key]]] = []
 
-    def note(self, resident: list[Key], evicted: list[Key]) -> None:
+    @property
+    def has_pending_events(self) -> bool:
+        """Whether events are waiting for an answer, so that the engine should keep stepping."""
+        return bool(self._chains or self._chains_asked_about)
+
+    def found(self, request: VllmRequest, resident_chain: list[Key]) -> None:
+        if self._publishes:
+            self._note(resident_chain[1:], [])
+            self._announce(request, resident_chain)
+
+    def stored(self, request: VllmRequest, chain: list[Key]) -> None:
+        if self._publishes:
+            self._chains.append((request, chain))
+
+    def advance(self, stats: ConnectorStats) -> None:
+        if self._query_id is None:
+            if not self._chains and time.monotonic() < self._due:
+                return
+            self._chains_asked_about, self._chains = self._chains, []
+            self._query_id = self._pools.ask(Watch())
+        try:
+            answered = self._pools.poll(self._query_id)
+        except PoolError:
+            answered = [Changes([], [], overflowed=True)], 0.0
+        if answered:
+            self._apply(answered[0], stats)
+            self._query_id, self._chains_asked_about = None, []
+            self._due = time.monotonic() + WATCH_INTERVAL_S
+
+    def forget(self) -> None:
+        """Withdraw all that was announced."""
+        self._chains, self._chains_asked_about = [], []
+        self._note([], [*self._resident, *self._announced])
+
+    def take_events(self) -> list[Any]:
+        events, self._events = self._events, []
+        return events
+
+    def _apply(self, answers: list[Changes], stats: ConnectorStats) -> None:
+        if evictions := max(len(changes.evicted) for changes in answers):
+            stats.add(evictions, "evictions")
+        if not self._publishes:
+            return
+        if any(changes.overflowed for changes in answers):
+            self._note([], [*self._resident, *self._announced])
+        resident = [key for changes in answers for key in changes.resident]
+        self._note(resident, [key for changes in answers for key in changes.evicted])
+        for request, chain in self._chains_asked_about:
+            self._announce(request, chain)
+
+    def _note(self, resident: list[Key], evicted: list[Key]) -> None:
         self._resident.update(resident)
         self._resident.difference_update(evicted)
         if hashes := [h for key in evicted for h in self._announced.pop(key, ())]:
             removed = BlockRemoved(hashes, medium=MEDIUM_CPU, group_idx=self._group_index)
-            self.events.append(removed)
+            self._events.append(removed)
 
-    def forget(self) -> None:
-        self.note([], [*self._resident, *self._announced])
-
-    def announce(self, request: VllmRequest, chain: list[Key]) -> None:
+    def _announce(self, request: VllmRequest, chain: list[Key]) -> None:
         if request.cache_salt or request.mm_features or request.prompt_embeds is not None:
             return  # Token ids alone do not identify its KV, and a salt must stay secret.
         for depth, key in enumerate(chain[1:], 1):
@@ -64,72 +120,5 @@ class KVEventBuilder:
                 lora_name=lora.name if lora else None,
                 group_idx=self._group_index,
             )
-            self.events.append(stored)
+            self._events.append(stored)
         return hashes
-
-
-class PoolWatcher:
-    """Asks the pools what they have stored and evicted: once per second, and after each store."""
-
-    def __init__(self, pools: EnginePools, builder: KVEventBuilder | None) -> None:
-        self._pools = pools
-        self._builder = builder
-        self._query_id: int | None = None
-        self._due = 0.0
-        self._chains: list[tuple[VllmRequest, list[Key]]] = []
-        self._chains_asked_about: list[tuple[VllmRequest, list[Key]]] = []
-
-    @property
-    def has_pending_events(self) -> bool:
-        """Whether events are waiting for an answer, so that the engine should keep stepping."""
-        return bool(self._chains or self._chains_asked_about)
-
-    def found(self, request: VllmRequest, resident_chain: list[Key]) -> None:
-        if self._builder:
-            self._builder.note(resident_chain[1:], [])
-            self._builder.announce(request, resident_chain)
-
-    def stored(self, request: VllmRequest, chain: list[Key]) -> None:
-        if self._builder:
-            self._chains.append((request, chain))
-
-    def advance(self, stats: ConnectorStats) -> None:
-        if self._query_id is None:
-            if not self._chains and time.monotonic() < self._due:
-                return
-            self._chains_asked_about, self._chains = self._chains, []
-            self._query_id = self._pools.ask(Watch())
-        try:
-            answered = self._pools.poll(self._query_id)
-        except PoolError:
-            answered = [Changes([], [], overflowed=True)], 0.0
-        if answered:
-            self._apply(answered[0], stats)
-            self._query_id, self._chains_asked_about = None, []
-            self._due = time.monotonic() + WATCH_INTERVAL_S
-
-    def forget(self) -> None:
-        """Withdraw all that was announced."""
-        self._chains, self._chains_asked_about = [], []
-        if self._builder:
-            self._builder.forget()
-
-    def take_events(self) -> list[Any]:
-        if not self._builder:
-            return []
-        events, self._builder.events = self._builder.events, []
-        return events
-
-    def _apply(self, answers: list[Changes], stats: ConnectorStats) -> None:
-        if evictions := max(len(changes.evicted) for changes in answers):
-            stats.add(evictions, "evictions")
-        if not self._builder:
-            return
-        if any(changes.overflowed for changes in answers):
-            self._builder.forget()
-        self._builder.note(
-            [key for changes in answers for key in changes.resident],
-            [key for changes in answers for key in changes.evicted],
-        )
-        for request, chain in self._chains_asked_about:
-            self._builder.announce(request, chain)

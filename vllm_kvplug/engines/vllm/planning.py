@@ -2,23 +2,21 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from vllm_kvplug.config.settings import Settings
-from vllm_kvplug.connector.deployment import Deployment, WorkerInfo
+from vllm_kvplug.connector.deployment import Deployment, WorkerInfo, join_groups
 from vllm_kvplug.connector.points import load_chat_marks
 from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.interfaces import KVCacheManager, VllmRequest
-from vllm_kvplug.errors import ConfigError, GeometryError
+from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.choose import choose_geometry
+from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Chain
 from vllm_kvplug.prefix.marks import ChatMarks
 from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
 from vllm_kvplug.prefix.requested import read_requested
-from vllm_kvplug.prefix.shards import Shard
-from vllm_kvplug.projection.kinds import Group
 
 
 def deploy(
@@ -35,18 +33,11 @@ def deploy(
             f"the workers that reported, {sorted(workers)}, are not PP {pp} x TP {tp}"
         )
 
-    shards = [shard for worker in workers.values() for shard in worker.shards]
     block_tokens = [each.block_size for each in manager.coordinator.single_type_managers]
-    geometry = choose_geometry(
-        [_merge(index, tokens, shards) for index, tokens in enumerate(block_tokens)],
-        model.hf_config.to_dict(),
-        settings,
-        tp=tp,
-        dcp=parallel.decode_context_parallel_size,
-        pp=pp,
-        kv_cache_dtype=vllm_config.cache_config.cache_dtype,
-        speculative_tokens=vllm_config.num_speculative_tokens,
-    )
+    dcp, dtype = parallel.decode_context_parallel_size, vllm_config.cache_config.cache_dtype
+    flags = EngineFlags(tp, dcp, pp, dtype, speculative_tokens=vllm_config.num_speculative_tokens)
+    groups = list(join_groups(workers.values(), block_tokens))
+    geometry = choose_geometry(groups, model.hf_config.to_dict(), settings, flags)
     deployment = Deployment.of(geometry, workers.values(), model.served_model_name)
     deployment.log()
     return deployment
@@ -87,20 +78,6 @@ def read_prompt(request: VllmRequest, planner: Planner, chain: Chain) -> tuple[P
     places = [item.mm_position for item in request.mm_features]
     media = [range(place.offset, place.offset + place.length) for place in places]
     return Prompt(request.all_token_ids, length, requested.positions, media), requested.ignored
-
-
-def _merge(index: int, tokens_per_block: int, shards: Sequence[Shard]) -> Group:
-    """One group across all ranks. If its layout is opaque on any pipeline stage, it is on all."""
-    groups = {shard.group for shard in shards if shard.group_index == index}
-    if not groups:
-        raise GeometryError(f"no worker holds a layer of group {index}")
-    merged = {replace(group, opaque=any(g.opaque for g in groups)) for group in groups}
-    if [group.tokens_per_block for group in merged] != [tokens_per_block]:
-        raise GeometryError(
-            f"the scheduler gives group {index} blocks of {tokens_per_block:,} tokens, "
-            f"but the workers hold {sorted(map(str, merged))}"
-        )
-    return merged.pop()
 
 
 def _learn_marks(vllm_config: Any) -> ChatMarks | None:

@@ -15,7 +15,7 @@ from vllm_kvplug.connector.points import PointChooser
 from vllm_kvplug.connector.pools import EnginePools, HostPool
 from vllm_kvplug.connector.request import RequestState, RequestStatus
 from vllm_kvplug.engines.vllm import compat, interfaces, planning
-from vllm_kvplug.engines.vllm.events import KVEventBuilder, PoolWatcher
+from vllm_kvplug.engines.vllm.events import PoolWatcher
 from vllm_kvplug.engines.vllm.identity import ChainFactory
 from vllm_kvplug.engines.vllm.interfaces import SchedulerOutput, VllmRequest
 from vllm_kvplug.engines.vllm.messages import StepMetadata, WorkerMetadata
@@ -60,10 +60,9 @@ class ConnectorScheduler:
             local = HostPool(PoolClient(settings, *deployment.scopes.values()))
             local.client.connect()
         self._pools = EnginePools(settings.lookup_timeout, local, len(deployment.scopes))
-        events, builder = vllm_config.kv_events_config, None
-        if events and events.enable_kv_cache_events:
-            builder = KVEventBuilder(geometry, self._block_pool.hash_block_size)
-        self.watcher = PoolWatcher(self._pools, builder)
+        events, hash_tokens = vllm_config.kv_events_config, self._block_pool.hash_block_size
+        publishes = bool(events and events.enable_kv_cache_events)
+        self.watcher = PoolWatcher(self._pools, geometry, hash_tokens, publishes)
 
         cuts_steps = geometry.has_states and compat.hook_step_ends(
             vllm_config, manager, self._step_end
@@ -181,16 +180,9 @@ class ConnectorScheduler:
         prompt, ignored = planning.read_prompt(request, self._context.points.planner, chain)
         if may_store and not request.num_preemptions:
             self.stats.skipped(PointKind.REQUESTED, "invalid", ignored)
+        names, preemptions = self._chains.names(request), request.num_preemptions
         state = self.requests[request.request_id] = _VllmRequestState(
-            self._context,
-            chain,
-            prompt,
-            request.num_tokens,
-            may_load,
-            may_store,
-            request,
-            request.num_preemptions,
-            self._chains.names(request),
+            self._context, chain, prompt, may_load, may_store, request, preemptions, names
         )
         if request.resumable:  # Streaming input rewrites tokens that we would already have hashed.
             state.abandon_lookup()

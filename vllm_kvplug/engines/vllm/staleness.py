@@ -36,9 +36,6 @@ class _NameHistory:
     def match(self, names: Names) -> bool:
         return all(self._contents.get(name, content) == content for name, content in names.items())
 
-    def forget(self) -> None:
-        self._contents.clear()
-
 
 class StaleBlockGuard:
     def __init__(self, block_pool: BlockPool) -> None:
@@ -51,7 +48,7 @@ class StaleBlockGuard:
         blocks = self._block_pool
         in_use = blocks.num_gpu_blocks - 1 - blocks.get_num_free_blocks()  # Less the null block.
         if not in_use and not len(blocks.cached_block_hash_to_block):
-            self._blocks.forget()
+            self._blocks = _NameHistory()
             self._warned = False
 
     def note(self, block_names: Names, encoder_names: Names) -> None:
