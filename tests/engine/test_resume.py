@@ -85,7 +85,7 @@ def test_a_shared_system_prompt_hits_from_its_third_use(restarted):
     for use in range(3):
         server.forget()
         answer = server.complete(system + tokens(shared * 4 // 5, use))
-    assert answer.reused == shared
+    assert answer.reused == len(system) // 256 * 256  # Its last whole chunk, whatever the block.
     restarted.assert_right_only_with_the_stored_bytes(answer)
 
 
