@@ -97,7 +97,7 @@ def step_tokens_taken_for_decoding(vllm_config: Any) -> int | None:
     return 1 + drafts if drafts and by_shape and graphs and graphs.has_full_cudagraphs() else None
 
 
-def may_reuse(request: VllmRequest) -> bool:
+def may_reuse(request: Any) -> bool:
     """False where the request needs its prompt computed, as for prompt log-probabilities."""
     if hasattr(request, "skip_reading_external_kv"):
         return not request.skip_reading_external_kv

@@ -19,7 +19,6 @@ class VllmRequest(Protocol):
     max_tokens: int
     shared_prefix_boundary: int
     resumable: bool
-    skip_reading_prefix_cache: bool
     cache_salt: str | None
     kv_transfer_params: object
     lora_request: Any
