@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+from vllm_kvplug.backoff import Backoff
 from vllm_kvplug.config.address import Address
 from vllm_kvplug.config.urls import PORT_OPTIONS, url_options
 from vllm_kvplug.errors import ConfigError, TierError
@@ -21,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 _BATCH_RECORDS = 4096
 _MIN_SEGMENT_BYTES = 16 << 20
-_WATCH_S, _LONGEST_REST_S = 0.5, 10.0
 
 
 class MooncakeOptions(NamedTuple):
@@ -122,15 +122,14 @@ class MooncakeTier(Tier):
 
     def _keep_lending(self, lender: Driver) -> None:
         """Restart the segment's process if it dies, even on a host that makes no calls."""
-        rest_s = _WATCH_S
-        while not self._closed.wait(rest_s):
+        backoff = Backoff(first_s=0.5)
+        while not self._closed.wait(backoff.take_delay_s()):
             try:
                 lender.process(deadline_in(START_S))
-                rest_s = _WATCH_S
+                backoff.reset()
             except TierError as error:
-                if rest_s == _WATCH_S and not self._closed.is_set():
+                if backoff.note_fault() and not self._closed.is_set():
                     logger.warning("%s: this host lends no memory for now: %s", self.name, error)
-                rest_s = min(2 * rest_s, _LONGEST_REST_S)
 
     def _move(self, timeout_s: float, method: str, records: Sequence[Record]) -> list[Any]:
         names, extents = _names([r.id for r in records]), [r.extents for r in records]
