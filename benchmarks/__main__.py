@@ -23,6 +23,7 @@ TITLES = {
     "scheduler": "Time in vLLM's scheduler",
     "pool": "The pool's index and memory",
     "disk_tier": "The disk tier",
+    "tier_load": "A tier under load",
     "tcp_tier": "A peer over TCP",
     "sglang_pages": "SGLang's page size",
 }

@@ -12,7 +12,7 @@ from tests.support.pools import NEWER_KVPLUG, PoolProcess, wait_until
 from tests.support.prompts import HYBRID, Prompt
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.doctor import host, run_checks, tiers, versions
-from vllm_kvplug.prefix.queries import Match
+from vllm_kvplug.prefix.queries import SearchChunks
 from vllm_kvplug.rpc.protocol import PROTOCOL_VERSION
 from vllm_kvplug.shm.memory import create_memory
 from vllm_kvplug.storage.verbs import VerbsPort
@@ -138,7 +138,7 @@ def test_a_peer_passes_while_it_runs_and_fails_once_it_is_gone(monkeypatch):
     with PoolProcess("--listen", url) as peer, PoolProcess("--storage", url) as pool:
         assert troubles(pool.settings_with(storage=url, pool_size="64MiB")) == {}
         peer.kill()
-        pool.client(HYBRID).call(Match(Prompt.numbered(1).chain, 30))
+        pool.client(HYBRID).call(SearchChunks(Prompt.numbered(1).chain, wait_s=30))
         wait_until(lambda: not pool.stats().tiers[url]["up"])
         ended = kvplug("doctor", "--json", "--socket", pool.socket, "--storage", url)
     report = json.loads(ended.stdout)

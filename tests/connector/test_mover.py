@@ -1,12 +1,14 @@
 """One rank's stores and loads through a real pool, at Kimi-K3's geometry with tiny rows."""
 
 import logging
+import threading
 from contextlib import closing
 
 import pytest
 import torch
 
 from tests.support.copies import random_bytes
+from tests.support.pools import wait_until
 from vllm_kvplug.connector.jobs import LoadJob, Snapshot, StoreJob
 from vllm_kvplug.connector.mover import Mover
 from vllm_kvplug.prefix.entries import PointKind
@@ -23,7 +25,7 @@ SHARDS = [Shard("state", 1, STATE, 100), *(Shard(f"mla {r}", 0, ATTENTION, 4, r)
 SCHEMA = Schema.of(Geometry((ATTENTION, STATE), 1_536), SHARDS)
 CHAIN = Chain(derive_key(), range(50_000), 1_536)
 POSITION = 38_416
-POINT = SCHEMA.point(CHAIN.point_key(POSITION), POSITION, PointKind.END)
+POINT = SCHEMA.point(CHAIN, POSITION, PointKind.END)
 TABLES = [[10, 11, 12, 13], [0] * 25 + [5]]
 
 
@@ -84,7 +86,7 @@ def test_failures_warn_at_a_limited_rate_and_none_goes_uncounted(mover, caplog, 
     assert "evicted" in load_warning
     assert "block tables" in store_warning
 
-    monkeypatch.setattr("vllm_kvplug.connector.mover._QUIET_S", 0.0)
+    monkeypatch.setattr("vllm_kvplug.connector.job_queue._QUIET_S", 0.0)
     mover.load(absent).result()
     assert "4 more" in warnings()[-1]
 
@@ -97,3 +99,71 @@ def test_a_load_that_cannot_be_completed_fails_and_writes_nothing(mover, held, s
     load = LoadJob(CHAIN.keys(POSITION), POINT, range(tokens), [[1, 2, 3, 4], [0] * 25 + [6]])
     assert not mover.load(load).result().ok
     assert all(old.equal(pages.buffers[0]) for old, (_, pages) in zip(before, held, strict=True))
+
+
+class SteppedCopier(PlainCopier):
+    """Each copy waits for a permit."""
+
+    def __init__(self):
+        super().__init__(torch.device("cpu"))
+        self.permits, self.calls = threading.Semaphore(0), 0
+
+    def store(self, *args):
+        self._wait()
+        super().store(*args)
+
+    def load(self, *args):
+        self._wait()
+        super().load(*args)
+
+    def _wait(self):
+        self.calls += 1
+        assert self.permits.acquire(timeout=60)
+
+
+@pytest.fixture
+def stepped(pool, held):
+    copier = SteppedCopier()
+    with closing(
+        Mover(pool.settings, SCHEMA, SCHEMA.scope("k3", SHARDS[:2]), held, copier)
+    ) as mover:
+        yield mover, copier
+        copier.permits.release(1000)
+
+
+def test_a_slow_copier_keeps_no_more_than_a_share_of_the_engines_blocks(stepped, monkeypatch):
+    mover, copier = stepped
+    # Each holds one of the engine's 20 blocks.
+    chains = (Chain(derive_key(seed), range(12_288), 1_536) for seed in range(12))
+    stores = [mover.store(StoreJob(c.keys(12_288), 0, [[1 + i], []])) for i, c in enumerate(chains)]
+    monkeypatch.setattr("vllm_kvplug.connector.mover.SLOW_STORE_S", 600)
+    mover.shed_stores()
+    assert not any(store.done() for store in stores)
+
+    monkeypatch.setattr("vllm_kvplug.connector.mover.SLOW_STORE_S", 0)
+    mover.shed_stores()
+    assert [store.done() for store in stores] == [False] * 5 + [True] * 7
+    copier.permits.release(5)
+    assert [store.result().ok for store in stores] == [True] * 5 + [False] * 7
+
+
+def test_a_small_load_passes_a_large_one_and_both_are_right(mover, stepped, held, monkeypatch):
+    monkeypatch.setattr("vllm_kvplug.connector.mover.LOAD_SLICE_BYTES", 2000)
+    early = SCHEMA.point(CHAIN, 1_536, PointKind.END)
+    snapshots = [Snapshot(POINT, TABLES), Snapshot(early, [TABLES[0], [7]])]
+    assert mover.store(StoreJob(CHAIN.keys(POSITION), 0, TABLES, snapshots)).result().ok
+    mover, copier = stepped
+    tables = [[1, 2, 3, 4], [0] * 25 + [6]]
+    large = mover.load(LoadJob(CHAIN.keys(POSITION), POINT, range(POSITION), tables))
+    wait_until(lambda: copier.calls)
+    small = mover.load(LoadJob(CHAIN.keys(1_536), early, range(1_536), [[15], [8]]))
+    copier.permits.release(2)
+    assert small.result().ok
+    assert not large.done()
+
+    copier.permits.release(100)
+    assert large.result().ok
+    state, rows = (pages.buffers[0].view(20, -1) for _, pages in held)
+    assert state[[6, 8]].equal(state[[5, 7]])
+    assert rows[1:4].equal(rows[10:13])
+    assert rows[15, : 4 * 192].equal(rows[10, : 4 * 192])

@@ -16,7 +16,7 @@ from vllm_kvplug.daemon import limits
 from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.errors import ConfigError, PoolError
 from vllm_kvplug.prefix.entries import MAX_KEYS, MAX_OBJECT_BYTES, MAX_PARTS, Part, Point, PointKind
-from vllm_kvplug.prefix.queries import Fetch, Find, Match
+from vllm_kvplug.prefix.queries import Fetch, Find, Match, SearchChunks
 from vllm_kvplug.rpc.frames import HEADER
 from vllm_kvplug.rpc.protocol import (
     MAX_MESSAGE_BYTES,
@@ -94,7 +94,7 @@ def with_point(**changes):
     [
         Match([]),
         Match([b"short"]),
-        Match(PROMPT.chain, float("nan")),
+        Fetch(PROMPT.chain, None, float("nan")),
         Find([bytes(32)] * (MAX_KEYS + 1)),
         Find([bytes(32)] * 600_000),
         PROMPT.reserve(skip_chunks=-1),
@@ -155,7 +155,7 @@ def test_lookups_that_pile_up_behind_a_silent_tier_are_refused():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         with PoolProcess("--storage", url, env=secret, command=few) as pool, Raw(pool) as raw:
-            body = msgspec.msgpack.encode(Match(PROMPT.chain, 60))
+            body = msgspec.msgpack.encode(SearchChunks(PROMPT.chain, wait_s=60))
             raw.socket.sendall((HEADER.pack(PROTOCOL_VERSION, len(body), 1) + body) * 4)
             assert "limit" in raw.receive().reason
             PROMPT.store(client := pool.client(HYBRID))

@@ -11,7 +11,7 @@ from tests.support.prompts import HYBRID, Prompt
 from tests.support.switchboard import Switchboard
 from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.prefix.queries import Find, Match
+from vllm_kvplug.prefix.queries import Find, Match, SearchChunks, SearchPoints
 from vllm_kvplug.rpc.protocol import Commit, Hello
 
 pytestmark = pytest.mark.slow
@@ -43,7 +43,7 @@ def is_refused(client):
 
 def test_a_lookup_that_fails_on_its_way_to_the_tiers_is_refused():
     buggy = kvplug_after(
-        "from vllm_kvplug.storage.manager import TierManager; del TierManager._find"
+        "from vllm_kvplug.storage.manager import TierManager; del TierManager._search_points"
     )
     secret = {"KVPLUG_PEER_SECRET": "a dummy secret for peers"}
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -51,8 +51,8 @@ def test_a_lookup_that_fails_on_its_way_to_the_tiers_is_refused():
         with PoolProcess("--storage", url, env=secret, command=buggy) as pool:
             client = pool.client(HYBRID)
             with pytest.raises(PoolError, match="see its log"):
-                client.wait(client.send(Find([PROMPT.point.key], 0.01)), 10)
-            assert client.call(Match(PROMPT.chain, 0.01)).resident_chunks == 0
+                client.wait(client.send(SearchPoints([PROMPT.point.key], wait_s=0.01)), 10)
+            assert client.call(SearchChunks(PROMPT.chain, wait_s=0.01)).stored_chunks == 0
             assert "AttributeError" in pool.log
 
 

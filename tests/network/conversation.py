@@ -5,17 +5,25 @@ import random
 from tests.support.clusters import wait_for_writes
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
-from vllm_kvplug.prefix.queries import Fetch, Find, Match
+from vllm_kvplug.prefix.queries import (
+    Fetch,
+    Match,
+    Matched,
+    SearchCells,
+    SearchChunks,
+    SearchPoints,
+)
 from vllm_kvplug.rpc.protocol import Commit, Pin, Release, Reserve
 
 WAIT_S = 60
 SCOPE = Scope("hybrid", 256, (Part("attention", 70_001), Part("state", 0)), needs_point=True)
 _CHAIN = Chain(derive_key("conversation"), range(900), SCOPE.chunk_tokens)
 KEYS = _CHAIN.keys(900)
+CELLS = [_CHAIN.cell_key(start) for start in (896, 512, 16)]
 POINTS = [
-    Point(_CHAIN.point_key(899), 899, PointKind.END, (35_000, 300_003)),
-    Point(_CHAIN.point_key(512), 512, PointKind.BOUNDARY, (0, 300_003)),
-    Point(_CHAIN.point_key(17), 17, PointKind.BRANCH, (4_000, 300_003)),
+    Point(_CHAIN.point_key(899), 899, PointKind.END, (35_000, 300_003), CELLS[0]),
+    Point(_CHAIN.point_key(512), 512, PointKind.BOUNDARY, (0, 300_003), CELLS[1]),
+    Point(_CHAIN.point_key(17), 17, PointKind.BRANCH, (4_000, 300_003), CELLS[2]),
 ]
 
 
@@ -45,10 +53,13 @@ def store(pool):
 def assert_resumes(pool, scheme):
     """The empty `pool` finds every point in a tier, and reads back every byte."""
     client = pool.client(SCOPE)
-    matched = client.call(Match(KEYS, WAIT_S))
-    assert (matched.resident_chunks, matched.stored_chunks) == (0, 3)
-    assert sorted(matched.positions) == [17, 512, 899]
-    found = client.call(Find([_CHAIN.point_key(900), *(point.key for point in POINTS)], WAIT_S))
+    assert client.call(Match(KEYS)) == Matched(0, [], has_tiers=True)
+    chunks = client.call(SearchChunks(KEYS, wait_s=WAIT_S))
+    assert (chunks.stored_chunks, sorted(chunks.depths)) == (3, [0, 2, 3])
+    cells = client.call(SearchCells([_CHAIN.cell_key(880), *CELLS], {}, WAIT_S))
+    assert sorted(cells.cells) == [1, 2, 3]
+    keys = [_CHAIN.point_key(900), *(point.key for point in POINTS)]
+    found = client.call(SearchPoints(keys, wait_s=WAIT_S))
     assert (found.stored, found.kinds) == ([1, 2, 3], [point.kind for point in POINTS])
 
     compared_bytes = 0

@@ -8,7 +8,7 @@ from tests.network.conversation import KEYS, POINTS, SCOPE, WAIT_S, assert_resum
 from tests.network.doubles import Cable
 from tests.support.clusters import mooncake_pools, peer_pools
 from tests.support.pools import PoolProcess, free_port, wait_until
-from vllm_kvplug.prefix.queries import Fetch, Match
+from vllm_kvplug.prefix.queries import Fetch, SearchChunks
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "pools"), [("tcp", peer_pools), ("mooncake", mooncake_pools)])
 def test_chunks_and_every_kind_of_point_cross_between_pools(scheme, pools):
     with pools() as (first, second):
-        assert second.client(SCOPE).call(Match(KEYS, WAIT_S)).stored_chunks == 0
+        assert second.client(SCOPE).call(SearchChunks(KEYS, wait_s=WAIT_S)).stored_chunks == 0
         store(first)
         assert_resumes(second, scheme)
 
@@ -26,7 +26,7 @@ def test_a_lost_peer_is_a_miss_and_is_used_again_when_it_returns():
         client = reader.client(SCOPE)
 
         def stored_chunks(wait_s):
-            return client.call(Match(KEYS, wait_s)).stored_chunks
+            return client.call(SearchChunks(KEYS, wait_s=wait_s)).stored_chunks
 
         store(source)
         source.freeze()

@@ -5,8 +5,19 @@ from hypothesis import strategies as st
 
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Chain, derive_key
-from vllm_kvplug.prefix.lookup import MAX_POINT_FETCHES, look_up
-from vllm_kvplug.prefix.queries import Fetched, Find, Found, Match, Matched
+from vllm_kvplug.prefix.lookup import MAX_POINT_FETCHES, TierTerms, look_up
+from vllm_kvplug.prefix.queries import (
+    CellsFound,
+    ChunksFound,
+    Fetched,
+    Find,
+    Found,
+    Match,
+    Matched,
+    SearchCells,
+    SearchChunks,
+    SearchPoints,
+)
 from vllm_kvplug.prefix.shards import Schema, Shard
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
@@ -37,13 +48,20 @@ class Host:
 
     def answer(self, query):
         if isinstance(query, Match):
-            depth = len(query.chain) - 1
             strangers = [7, 23]  # Where other prompts' tails hang off the same chunks.
-            positions = [*self.stored, *strangers]
-            return Matched(min(self.chunks, depth), min(self.stored_chunks, depth), positions)
-        if isinstance(query, Find):
-            resident, stored = (self._indices(query.keys, p) for p in (self.points, self.stored))
+            chunks = min(self.chunks, len(query.chain) - 1)
+            return Matched(chunks, [*self.points, *strangers], has_tiers=True)
+        if isinstance(query, Find | SearchPoints):
+            held = self.stored if isinstance(query, SearchPoints) else self.points
+            resident, stored = (self._indices(query.keys, p) for p in (self.points, held))
             return Found(resident, stored, [PointKind.END] * len(stored))
+        if isinstance(query, SearchChunks):
+            chunks = min(self.stored_chunks, len(query.chain) - 1)
+            depths = {position // CHUNK for position in self.stored}
+            return ChunksFound(chunks, [d for d in depths if query.first_depth <= d <= chunks])
+        if isinstance(query, SearchCells):
+            marked = {chain_of(200).cell_key(DENSE.geometry.cell_start(p)) for p in self.stored}
+            return CellsFound([i for i, key in enumerate(query.cells) if key in marked], [])
         depth, position = len(query.chain) - 1, query.point and query.point.position
         if self.tier_works:
             self.chunks = max(self.chunks, min(depth, self.stored_chunks))
@@ -61,7 +79,10 @@ class Host:
 
 
 def hit_of(schema, hosts, length, above=0):
-    lookup, answers = look_up(chain_of(length), schema, above, length - 1), None
+    lookup, answers = (
+        look_up(chain_of(length), schema, above, length - 1, TierTerms(min_gain_tokens=1)),
+        None,
+    )
     try:
         while True:
             query = lookup.send(answers)
@@ -97,7 +118,10 @@ def test_a_hit_is_the_deepest_position_that_every_host_can_restore(rng, schema):
     # When a tier breaks its word, a dense model falls back to whole chunks.
     assert hit.position >= deepest(in_memory) - (CHUNK - 1 if schema is DENSE else 0)
     if all(host.tier_works for host in hosts):
-        assert hit.position == deepest([Host(h.stored_chunks, h.stored) for h in hosts])
+        best = deepest([Host(h.stored_chunks, h.stored) for h in hosts])
+        # Tiers are not searched for the rest of a cell that is already at hand.
+        in_that_cell = schema.geometry.cell_start(best) <= max(above, deepest(in_memory))
+        assert hit.position == best or (in_that_cell and hit.position < best)
 
 
 def test_a_state_at_the_prompts_last_token_is_not_used():

@@ -84,10 +84,10 @@ def test_a_state_that_is_set_aside_too_late_is_caught(caught, monkeypatch):
 
     copy_page, store, late = mover.copy_page, mover.Mover._store, []
 
-    def copies_on_the_stores_thread(*args):
+    def copies_on_the_stores_thread(*args, **named):
         while late:
             copy_page(*late.pop())
-        return store(*args)
+        return (yield from store(*args, **named))
 
     monkeypatch.setattr(mover, "copy_page", lambda *args: late.append(args))
     monkeypatch.setattr(mover.Mover, "_store", copies_on_the_stores_thread)

@@ -1,7 +1,7 @@
 import itertools
 import random
 
-from vllm_kvplug.shm.allocator import MAX_EXTENTS, Allocator
+from vllm_kvplug.shm.allocator import FEW_EXTENTS, Allocator
 from vllm_kvplug.shm.memory import PAGE_BYTES, SEGMENT_BYTES
 from vllm_kvplug.shm.slots import HEADER_BYTES, record_extents
 
@@ -13,7 +13,7 @@ def test_records_are_aligned_disjoint_and_within_a_segment_under_churn():
         while (extents := allocator.allocate(payload_bytes)) is None:
             allocator.free(slots.pop(rng.randrange(len(slots))))
         assert sum(extent.length_bytes for extent in extents) == payload_bytes
-        assert len(extents) <= MAX_EXTENTS
+        assert len(extents) <= FEW_EXTENTS
         slots.append(extents)
         assert all(length % PAGE_BYTES == 0 for _, length in record_extents(extents)[:-1])
         for start, length in record_extents(extents):

@@ -1,5 +1,7 @@
 """Any order of reservations, commits, pins and deaths, with real bytes in a small pool."""
 
+from unittest import mock
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -100,7 +102,8 @@ class LifeCycle(RuleBasedStateMachine):
             session.close()
         prompt = Prompt.numbered(9, POOL_BYTES // 16384, DENSE)
         session = RequestHandler(self.pool, DENSE)
-        assert len(session.handle(prompt.reserve()).chunks) == 2 * (len(prompt.chain) - 1)
+        with mock.patch("vllm_kvplug.shm.reservation.MAX_NEW_SHARE", 1):
+            assert len(session.handle(prompt.reserve()).chunks) == 2 * (len(prompt.chain) - 1)
         session.close()
         assert not self.pool.trees
 

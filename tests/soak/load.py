@@ -9,7 +9,7 @@ import time
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.prefix.queries import Fetch, Find, Match
+from vllm_kvplug.prefix.queries import Fetch, Match, SearchChunks, SearchPoints
 from vllm_kvplug.rpc.protocol import Commit, Granted, Release, Watch
 
 PAUSE_S = 0.03
@@ -78,9 +78,10 @@ class Lane:
         self.tally.stores += bool(granted.chunks or granted.points)
 
     def load(self, prompt):
-        self._call(Match(prompt.chain, TIER_WAIT_S))
+        self._call(Match(prompt.chain))
+        self._call(SearchChunks(prompt.chain, wait_s=TIER_WAIT_S))
         if prompt.point:
-            self._call(Find([prompt.point.key], TIER_WAIT_S))
+            self._call(SearchPoints([prompt.point.key], wait_s=TIER_WAIT_S))
         tier = self._call(Fetch(prompt.chain, prompt.point, TIER_WAIT_S)).tier
         granted = self._call(prompt.pin())
         if not isinstance(granted, Granted):

@@ -6,16 +6,20 @@ are spelled out from docs/formats.md, and not taken from the code.
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from blake3 import blake3
+from msgspec.structs import replace
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from tests.storage.backends import S3, Disk, Redis
 from tests.support.dict_tier import DictTier, TieredPool
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
-from vllm_kvplug.prefix.queries import Fetch, Fetched, Find, Found, Match, Matched
+from vllm_kvplug.prefix.lookup import Hit, TierTerms, look_up, run
+from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 from vllm_kvplug.rpc.protocol import Commit, Pin, Reserve
 from vllm_kvplug.storage.record import record_name
 
@@ -24,7 +28,8 @@ STORED = {path.stem[-64:]: path.read_bytes() for path in FIXTURE.iterdir()}
 
 SCOPE = Scope("fixture", 32, (Part("attention", 12), Part("state", 0)), needs_point=True)
 CHAIN = Chain(derive_key("fixture", {"layers": 2}), range(100), SCOPE.chunk_tokens)
-POINT = Point(CHAIN.point_key(50), 50, PointKind.END, (0, 7))
+POINT = Point(CHAIN.point_key(50), 50, PointKind.END, (0, 7), CHAIN.cell_key(50))
+GEOMETRY = Geometry((FullAttention(32), RecurrentState(32)), SCOPE.chunk_tokens)
 KEYS = CHAIN.keys(POINT.position)
 PAYLOADS = [b"a chunk's KV", b"a state"]
 
@@ -57,7 +62,7 @@ def test_the_fixture_is_what_the_docs_describe():
     assert {blake3(b"record" + id).hexdigest(): data for id, data in described.items()} == STORED
 
 
-def test_this_release_writes_the_same_bytes():
+def test_this_release_writes_the_same_records_and_marks_cells_in_place_of_digits():
     with TieredPool(tier := DictTier()) as pool:
         talker = pool.talker(SCOPE)
         granted = talker.call(Reserve(KEYS, 0, [POINT], [0, 1]))
@@ -65,7 +70,12 @@ def test_this_release_writes_the_same_bytes():
             view[:] = payload
         talker.call(Commit(granted.lease))
         pool.drain()
-    assert {record_name(id): data for id, data in tier.stored.items()} == STORED
+    root, chunk, cell = *KEYS, CHAIN.point_key(32 + 3 * 6)
+    digits = {blake3(b"record" + chunk + label).hexdigest() for label in (b"@1", b"@12")}
+    expected = {name: data for name, data in STORED.items() if name not in digits}
+    for marker in (cell + b"@cell", root + b"@x16", root + b"@x256"):
+        expected[blake3(b"record" + marker).hexdigest()] = b"KVPLUG\r\n"
+    assert {record_name(id): data for id, data in tier.stored.items()} == expected
 
 
 @pytest.mark.slow
@@ -83,7 +93,13 @@ def test_the_first_release_s_records_are_found_and_read(backend):
                 client.put_object(Bucket="bucket", Key=key, Body=data)
     with TieredPool(backend.spec) as pool:
         talker = pool.talker(SCOPE)
-        assert talker.call(Match(CHAIN.keys(100), 60)) == Matched(0, 1, [50])
-        assert talker.call(Find([POINT.key], 60)) == Found([], [0], [PointKind.END])
-        assert talker.call(Fetch(KEYS, POINT, 60)) == Fetched(1, True, pool.tiers[0].name)
+
+        def ask(query):
+            return talker.call(replace(query, wait_s=60) if hasattr(query, "wait_s") else query)
+
+        schema = SimpleNamespace(
+            geometry=GEOMETRY, point=lambda _, at, kind: replace(POINT, kind=kind)
+        )
+        hit = run(look_up(CHAIN, schema, 0, 99, TierTerms(min_gain_tokens=1)), ask)
+        assert hit == Hit(50, POINT, pool.tiers[0].name, 1, 32)
         assert payloads_in(talker.view, talker.call(Pin(KEYS, 0, POINT.key, [0, 1]))) == PAYLOADS

@@ -1,14 +1,21 @@
 """An engine's side of a pool with no engine: stores and resumes prompts of made-up bytes."""
 
 import random
+from types import SimpleNamespace
+
+from msgspec.structs import replace
 
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
-from vllm_kvplug.prefix.queries import Fetch, Find, Match
-from vllm_kvplug.rpc.protocol import Commit, Pin, Release, Reserve
+from vllm_kvplug.prefix.lookup import TierTerms, look_up, run
+from vllm_kvplug.prefix.queries import Fetch
+from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
+from vllm_kvplug.rpc.protocol import Commit, Missing, Pin, Release, Reserve
 
 CHUNK_TOKENS = 320
 STATE_BYTES = 70_000
+ALWAYS_WORTH_IT = TierTerms(min_gain_tokens=1, prefill_tokens_per_s=0.001)
 
 
 def scope_of(chunk_bytes=20_000, local=(True, True, True, True), needs_point=True):
@@ -22,6 +29,14 @@ def prompt(seed, tokens):
     return random.Random(seed).choices(range(50_000), k=tokens)
 
 
+TOKENS = prompt("conversation", 3000)
+POINTS = {640: PointKind.BRANCH, 1920: PointKind.BOUNDARY, 2777: PointKind.END}
+
+
+class Evicted(Exception):
+    """Between a lookup and its load."""
+
+
 class Talker:
     """`call` sends a request to a pool and returns its reply; `view` is that pool's memory."""
 
@@ -29,6 +44,8 @@ class Talker:
         self.call, self.view, self.scope, self.wait_s = call, view, scope, wait_s
         self.parts = [index for index, part in enumerate(scope.parts) if part.local]
         self.kind = self.tier = None
+        groups = (FullAttention(CHUNK_TOKENS), RecurrentState(CHUNK_TOKENS))
+        self.geometry = Geometry(groups[: 1 + scope.needs_point], CHUNK_TOKENS)
 
     @classmethod
     def of(cls, pool, scope=None, **settings):
@@ -48,25 +65,27 @@ class Talker:
                 self.view[start : start + size], data = data[:size], data[size:]
         self.call(Commit(granted.lease))
 
-    def resume(self, tokens):
+    def mark_stored(self, tokens, points):
+        """Commit whatever bytes the slots hold. For entries that are never read."""
+        keys = self.chain(tokens).keys(len(tokens))
+        self.call(Commit(self.call(Reserve(keys, 0, points, self.parts)).lease))
+
+    def resume(self, tokens, terms=ALWAYS_WORTH_IT):
         """The deepest position at which `tokens` can go on. Its bytes are checked."""
-        chain = self.chain(tokens)
-        matched = self.call(Match(chain.keys(len(tokens)), self.wait_s))
-        positions = sorted((p for p in matched.positions if p <= len(tokens)), reverse=True)
-        found = self.call(Find([chain.point_key(p) for p in positions], self.wait_s))
-        for index, kind in zip(found.stored, found.kinds, strict=True):
-            point, keys = self.point(chain, positions[index], kind), chain.keys(positions[index])
-            fetched = self.call(Fetch(keys, point, self.wait_s))
-            if fetched.point_resident and fetched.resident_chunks == len(keys) - 1:
-                self.kind, self.tier = kind, fetched.tier
-                self._check(keys, point.key)
-                return point.position
-        if self.scope.needs_point:
-            return 0
-        keys = chain.keys(matched.stored_chunks * CHUNK_TOKENS)
-        if chunks := self.call(Fetch(keys, None, self.wait_s)).resident_chunks:
-            self._check(keys[: chunks + 1], None)
-        return chunks * CHUNK_TOKENS
+        chain, schema = (
+            self.chain(tokens),
+            SimpleNamespace(geometry=self.geometry, point=self.point),
+        )
+        hit = run(look_up(chain, schema, 0, len(tokens), terms), self._ask)
+        self.kind, self.tier = hit.point and hit.point.kind, hit.tier
+        if hit.position:
+            self._check(chain.keys(hit.position), hit.point and hit.point.key)
+        return hit.position
+
+    def _ask(self, query):
+        if isinstance(query, Fetch):
+            query = replace(query, recompute_s=0.0)
+        return self.call(replace(query, wait_s=self.wait_s) if hasattr(query, "wait_s") else query)
 
     def chain(self, tokens):
         return Chain(derive_key("made up"), tokens, CHUNK_TOKENS)
@@ -75,14 +94,17 @@ class Talker:
         tail_tokens = position % CHUNK_TOKENS
         sizes = (part.chunk_bytes * tail_tokens // CHUNK_TOKENS for part in self.scope.parts[::2])
         part_bytes = tuple(size for tail in sizes for size in (tail, STATE_BYTES))
-        return Point(chain.point_key(position), position, kind, part_bytes)
+        cell = chain.cell_key(self.geometry.cell_start(position))
+        return Point(chain.point_key(position), position, kind, part_bytes, cell)
 
     def _check(self, keys, point_key):
         granted = self.call(Pin(keys, 0, point_key, self.parts))
+        if isinstance(granted, Missing):
+            raise Evicted
         assert granted.chunks or granted.points
         for key, slot in self._keyed(granted, keys, [point_key]):
             pieces = (self.view[e.offset_bytes :][: e.length_bytes] for e in slot.extents)
-            assert b"".join(pieces) == self._bytes(key, slot)
+            assert b"".join(pieces) == self._bytes(key, slot), "wrong bytes"
         self.call(Release(granted.lease))
 
     def _keyed(self, granted, chunk_keys, point_keys):

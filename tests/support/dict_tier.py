@@ -9,7 +9,7 @@ from tests.support.conversations import Talker, drained, scope_of
 from tests.support.pools import wait_until
 from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.errors import TierError
-from vllm_kvplug.prefix.queries import Query
+from vllm_kvplug.prefix.queries import TierQuery
 from vllm_kvplug.shm.memory import create_memory
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.storage.backends import open_tier
@@ -87,20 +87,20 @@ class TieredPool:
         self.close()
 
     def talker(self, scope=None, **options):
-        session = self._on_loop(lambda: RequestHandler(self.pool, scope or scope_of()))
+        session = self.on_loop(lambda: RequestHandler(self.pool, scope or scope_of()))
 
         async def call(request):
-            if isinstance(request, Query):
+            if isinstance(request, TierQuery):
                 return await self.tiering.answer(session.scope, request)
             return session.handle(request)
 
-        talker = Talker(lambda r: self._run(call(r)), self.memory.view, session.scope, **options)
-        talker.close = lambda: self._on_loop(session.close)
+        talker = Talker(lambda r: self.run(call(r)), self.memory.view, session.scope, **options)
+        talker.close = lambda: self.on_loop(session.close)
         return talker
 
     def stats(self):
-        stats = self._on_loop(self.pool.stats)
-        stats.tiers = self._on_loop(self.tiering.stats)
+        stats = self.on_loop(self.pool.stats)
+        stats.tiers = self.on_loop(self.tiering.stats)
         return stats
 
     def figures(self, name=None):
@@ -120,11 +120,11 @@ class TieredPool:
         with closing(asyncio.Runner(loop_factory=lambda: self._loop)) as runner:
             runner.run(self._closed.wait())
 
-    def _run(self, coroutine):
+    def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
-    def _on_loop(self, function):
+    def on_loop(self, function):
         async def call():
             return function()
 
-        return self._run(call())
+        return self.run(call())

@@ -15,6 +15,8 @@ from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.planner import DEFAULT_MIN_RESUME_TOKENS
 from vllm_kvplug.sizes import quote
 
+DEFAULT_LOOKUP_S = 2.0
+
 
 def default_socket() -> Path:
     """The same path in a login shell and in a service, which $XDG_RUNTIME_DIR would not give."""
@@ -35,8 +37,9 @@ class Settings(Struct, frozen=True):
     geometry: Annotated[Path | None, parsers.file_path] = None
     storage: Annotated[tuple[TierSpec, ...], parsers.storage] = ()
     """May hold credentials, so `repr` leaves it out."""
-    lookup_timeout: Annotated[float, parsers.timeout_s] = 2.0
-    """The longest that a lookup delays a request, in seconds."""
+    lookup_timeout: Annotated[float | None, parsers.timeout_s] = None
+    """The longest that a lookup delays a request, in seconds. None is `DEFAULT_LOOKUP_S`, extended
+    while a load from a tier is on course to beat recomputing."""
     pool_timeout: Annotated[float, parsers.timeout_s] = 2.0
     """The longest that a worker waits for a reply from the pool, in seconds."""
     pool_command: Annotated[str | None, parsers.command] = None

@@ -94,7 +94,7 @@ def snapshot_at(
     schema: Schema, chain: Chain, position: int, kind: PointKind, tables: Tables
 ) -> Snapshot | None:
     """None if the engine has freed a block that the point needs."""
-    snapshot = Snapshot(schema.point(chain.point_key(position), position, kind), tables)
+    snapshot = Snapshot(schema.point(chain, position, kind), tables)
     for index, table, tokens in snapshot.reads(schema.geometry):
         columns = schema.geometry.groups[index].columns(tokens)
         if columns.stop > len(table) or NULL_BLOCK in table[columns.start : columns.stop]:

@@ -7,20 +7,25 @@ does the polling for it.
 import threading
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
 from msgspec.structs import replace
 
 from vllm_kvplug.connector.points import PointChooser
 from vllm_kvplug.connector.pools import EnginePools
+from vllm_kvplug.connector.prefill_rate import PrefillRate
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.keys import Chain
 from vllm_kvplug.prefix.lookup import Hit, look_up
 from vllm_kvplug.prefix.planner import Prompt
-from vllm_kvplug.prefix.queries import TIER_SHARE, Query
+from vllm_kvplug.prefix.queries import Fetch, Query, TierQuery
 from vllm_kvplug.prefix.shards import Schema
 
+TIER_SHARE = 0.9
+"""The share of a lookup's deadline that may go on tiers. The rest is for the last replies."""
+SEARCH_SHARE = 0.5
+"""The most of the time left that one search may take, so that what it finds can still be read."""
 _POLL_S = 0.0002
 _MAX_POLL_S = 0.005
 """`LookupThread` sleeps `_POLL_S` per waiting lookup, up to this, to leave the engine the GIL."""
@@ -33,6 +38,7 @@ class SchedulerContext:
     schema: Schema
     points: PointChooser
     pools: EnginePools
+    prefill_rate: PrefillRate = field(default_factory=PrefillRate)
 
 
 @dataclass(eq=False)
@@ -53,11 +59,13 @@ class PendingLookup:
         self.hit: Hit | None = None
         self.failed = False
         self.started_at = time.monotonic()
-        self._queries = look_up(self.chain, self.context.schema, self.local_tokens, self.limit)
+        terms = self.context.prefill_rate.terms if self.asks_tiers else None
+        self._queries = look_up(
+            self.chain, self.context.schema, self.local_tokens, self.limit, terms
+        )
+        self._query: Query
         self._query_id: int | None = None
-        self._left_s = timeout_s = self.context.pools.timeout_s
-        self._memory_only_s = timeout_s * (1 - TIER_SHARE) if self.asks_tiers else timeout_s
-        """The end of the deadline, in which the pools answer from memory and wait for no tier."""
+        self._left_s = self.context.pools.timeout_s
 
     def poll(self) -> Hit | None:
         """Send as many queries as the pools answer at once. None while one is unanswered."""
@@ -82,11 +90,26 @@ class PendingLookup:
         while answered := self.context.pools.poll(self._query_id):
             replies, waited_s = answered
             self._left_s -= waited_s
+            query = self._query
+            # The pool has waited as long as it was told to, whether or not we polled meanwhile.
+            if isinstance(query, Fetch) and any(reply.is_arriving for reply in replies):
+                recompute_s = query.recompute_s - max(waited_s, query.wait_s)
+                if recompute_s > 0 and query.wait_s:
+                    self._left_s = self.context.pools.timeout_s
+                    self._query_id = self._ask(replace(query, recompute_s=recompute_s))
+                    continue
             self._query_id = self._ask(self._queries.send(replies))
 
     def _ask(self, query: Query) -> int:
-        wait_s = max(self._left_s - self._memory_only_s, 0)
-        return self.context.pools.ask(replace(query, wait_s=wait_s), self._left_s)
+        pools = self.context.pools
+        reply_s = pools.timeout_s * (1 - TIER_SHARE)
+        wait_s = max(self._left_s - reply_s, 0)
+        if isinstance(query, Fetch):
+            query = replace(query, wait_s=wait_s, recompute_s=query.recompute_s * pools.may_extend)
+        elif isinstance(query, TierQuery):
+            query = replace(query, wait_s=wait_s * SEARCH_SHARE)
+        self._query = query
+        return pools.ask(query, self._left_s)
 
 
 class LookupThread:

@@ -1,20 +1,17 @@
 """Runs one rank's stores (reserve, copy, commit) and loads (pin, copy, release)."""
 
 import logging
-import time
-from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
-
-import torch
+from functools import partial
 
 from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.connector.job_queue import JobQueue, Slices
 from vllm_kvplug.connector.jobs import JobResult, LoadJob, StoreJob, Tables
 from vllm_kvplug.errors import GeometryError, PoolError
-from vllm_kvplug.prefix.entries import Scope
+from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.shards import Schema, Shard
 from vllm_kvplug.projection.regions import Projector
 from vllm_kvplug.rpc.protocol import NO_LEASE, Commit, Granted, Pin, Release, Reserve
@@ -23,10 +20,12 @@ from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages
 from vllm_kvplug.transfer.plain import copy_page
 
 logger = logging.getLogger(__name__)
-Job = TypeVar("Job")
 
-_QUIET_S = 60.0
-"""After a failure is logged, others of its type are only counted for this long."""
+LOAD_SLICE_BYTES = 256 << 20
+"""A load is copied in slices of about this size, and a smaller load may run between two."""
+MAX_QUEUED_SHARE, SLOW_STORE_S = 0.25, 1.0
+"""Queued stores keep the engine's blocks. Once a store has taken this long, the queue is cut back
+to this share of the engine's cache."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +61,16 @@ class Mover:
             )
             for shard, pages in shards
         }
-        self._stores = _JobThread("store", settings, scope, self._store)
-        self._loads = _JobThread("load", settings, scope, self._load)
+        self._chunk_bytes = sum(schema.chunk_bytes(shard) for shard, _ in shards)
+        # vLLM's groups all view one allocation, so the largest view stands for the whole cache.
+        layouts = (pages.layout for _, pages in shards)
+        self._cache_bytes = max(
+            (x.pages * x.rows_per_page * x.row_bytes for x in layouts), default=0
+        )
+        self._stores = JobQueue("store", PoolClient(settings, scope, map_memory=True))
+        self._loads = JobQueue(
+            "load", PoolClient(settings, scope, map_memory=True), smallest_first=True
+        )
 
     def store(self, job: StoreJob) -> Future[JobResult]:
         """Its block copies are queued on the engine's stream before this returns."""
@@ -75,17 +82,29 @@ class Mover:
         except Exception:
             logger.exception("A state could not be copied to its spare block, and is not stored")
             job = replace(job, snapshots=())
-        return self._stores.submit(job, self._copier.mark())
+        points = [snapshot.point for snapshot in job.snapshots]
+        size_bytes = self._job_bytes(len(job.chain) - 1 - job.skip_chunks, points)
+        start = partial(self._store, job=job, after=self._copier.mark())
+        return self._stores.submit(start, size_bytes)
+
+    def shed_stores(self) -> None:
+        """Call in each step, so that a slow copier cannot keep the engine's blocks."""
+        self._stores.shed(int(self._cache_bytes * MAX_QUEUED_SHARE), SLOW_STORE_S)
 
     def load(self, job: LoadJob) -> Future[JobResult]:
-        return self._loads.submit(job, self._copier.mark())
+        chunks = len(job.tokens) // self._geometry.chunk_tokens
+        size_bytes = self._job_bytes(chunks, [job.point] if job.point else [])
+        return self._loads.submit(
+            partial(self._load, job=job, after=self._copier.mark()), size_bytes
+        )
 
     def close(self) -> None:
         """Finish every job, then disconnect."""
         self._loads.close()
         self._stores.close()
 
-    def _store(self, client: PoolClient, job: StoreJob, after: object) -> int:
+    def _store(self, client: PoolClient, job: StoreJob, after: object) -> Slices:
+        yield from ()  # One slice: a call on the connection may end its other reservations.
         self._check_groups(job.tables, *(snapshot.tables for snapshot in job.snapshots))
         for group_index, table, tokens in job.reads(self._geometry):
             for shard in self._shards.values():
@@ -108,7 +127,7 @@ class Mover:
         client.call(Commit(granted.lease))
         return _size_bytes(copies)
 
-    def _load(self, client: PoolClient, job: LoadJob, after: object) -> int:
+    def _load(self, client: PoolClient, job: LoadJob, after: object) -> Slices:
         self._check_groups(job.tables)
         if not job.is_complete(self._geometry):
             raise GeometryError(f"what was found cannot restore {job.tokens.stop:,} tokens")
@@ -129,11 +148,27 @@ class Mover:
             if job.point:
                 position = job.point.position
                 copies += [self._copy(s, job.tables, position, job.tokens) for s in granted.points]
-            self._copier.load(client.memory, copies, blanks, after)
+            memory, size_bytes = client.memory, _size_bytes(copies)
+            left_bytes = size_bytes
+            count = max(len(copies) * LOAD_SLICE_BYTES // max(left_bytes, 1), 1)
+            while len(copies) > count:
+                self._copier.load(memory, copies[:count], (), after)
+                yield (left_bytes := left_bytes - _size_bytes(copies[:count]))
+                copies = copies[count:]
+            self._copier.load(memory, copies, blanks, after)
         finally:
             # A lease ends with its connection, so this reply proves that it lasted the copy.
             client.call(Release(granted.lease))
-        return _size_bytes(copies)
+        return size_bytes
+
+    def _job_bytes(self, chunks: int, points: Sequence[Point]) -> int:
+        point_bytes = (
+            size
+            for point in points
+            for part, size in enumerate(point.part_bytes)
+            if part in self._shards
+        )
+        return max(chunks, 0) * self._chunk_bytes + sum(point_bytes)
 
     def _check_groups(self, *all_tables: Tables) -> None:
         for tables in all_tables:
@@ -156,55 +191,6 @@ class Mover:
             stored = self._geometry.point_span(self._geometry.groups[shard.group_index], position)
         region = shard.projector.project(tables[shard.group_index], stored, only)
         return Copy(shard.pages, region, slot.extents)
-
-
-class _JobThread(Generic[Job]):
-    """A thread that runs jobs of one kind in order, on its own connection."""
-
-    def __init__(
-        self,
-        name: str,
-        settings: Settings,
-        scope: Scope,
-        run: Callable[[PoolClient, Job, object], int],
-    ) -> None:
-        self._name, self._run = name, run
-        self._logged_at: dict[type[Exception], float] = {}
-        self._unlogged: Counter[type[Exception]] = Counter()
-        self._client = PoolClient(settings, scope, map_memory=True)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"kvplug-{name}")
-
-    def submit(self, job: Job, after: object) -> Future[JobResult]:
-        return self._thread.submit(self._attempt, job, after, time.monotonic())
-
-    def close(self) -> None:
-        self._thread.shutdown()
-        self._client.close()
-
-    def _attempt(self, job: Job, after: object, submitted: float) -> JobResult:
-        try:
-            with torch.inference_mode():
-                size_bytes = self._run(self._client, job, after)
-            return JobResult(True, size_bytes, time.monotonic() - submitted)
-        except Exception as error:
-            self._log_failure(error)
-        return JobResult(False, 0, time.monotonic() - submitted)
-
-    def _log_failure(self, error: Exception) -> None:
-        """At a limited rate: with the pool down, every request has some failed jobs."""
-        kind, now = type(error), time.monotonic()
-        message = f"A {self._name} failed: {error}"
-        if kind in self._logged_at and now - self._logged_at[kind] < _QUIET_S:
-            self._unlogged[kind] += 1
-            logger.debug(message)
-            return
-        self._logged_at[kind] = now
-        if unlogged := self._unlogged.pop(kind, 0):
-            message += f" ({unlogged:,} more failed since the last such message)"
-        if isinstance(error, PoolError | GeometryError):
-            logger.warning(message)
-        else:
-            logger.error(message, exc_info=error)
 
 
 def _size_bytes(copies: Sequence[Copy]) -> int:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vllm_kvplug.client.pool import PoolClient
+from vllm_kvplug.config.settings import DEFAULT_LOOKUP_S
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.rpc.protocol import Pin, Reply, Request
 
@@ -85,8 +86,12 @@ class EnginePools:
     """The pools of all an engine's hosts. With no `local` one, queries are relayed by `end_step`
     and answered through `deliver`. Use it from one thread."""
 
-    def __init__(self, timeout_s: float, local: HostPool | None, hosts: int = 1) -> None:
-        self.timeout_s = timeout_s
+    def __init__(
+        self, lookup_timeout: float | None, local: HostPool | None, hosts: int = 1
+    ) -> None:
+        self.timeout_s = lookup_timeout or DEFAULT_LOOKUP_S
+        self.may_extend = lookup_timeout is None
+        """Whether a lookup may outlast `timeout_s`, for a load that is making progress."""
         self._local, self._hosts = local, hosts
         self._ids = itertools.count()
         self._answers: dict[int, list[PoolAnswer]] = {}

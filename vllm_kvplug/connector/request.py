@@ -60,6 +60,7 @@ class RequestState:
         """How many leading chunks the pool had, or has been sent."""
         self.step_ends: set[int] = set()
         """Positions where a prefill step ended, and so left a state."""
+        self._prefill_start = 0, 0.0
         self._lookup: PendingLookup | None = None
         self._is_abandoned = False
         self._free_blocks = 0
@@ -105,8 +106,7 @@ class RequestState:
         """If the engine took fewer `tokens` than a state is valid for, the workers refuse it."""
         self.status = RequestStatus.LOADING
         self.loaded = range(self.local_tokens, self.local_tokens + tokens)
-        point = self.context.schema.point(*hit.point) if hit.point else None
-        return LoadJob(self._hit_chain(hit), point, self.loaded, tables)
+        return LoadJob(self._hit_chain(hit), hit.point, self.loaded, tables)
 
     def end_load(self, failed: bool) -> None:
         """After a failure the request is recomputed, and never gets the same hit again."""
@@ -121,9 +121,16 @@ class RequestState:
 
     def schedule_prefill_step(self, step: range) -> None:
         """The engine has scheduled the tokens `step`. Decode steps are not reported."""
+        if not self.step_ends:
+            self._prefill_start = step.start, time.monotonic()
         self.step_ends.add(step.stop)
         if step.stop >= self.prefill_tokens:
             self.status = RequestStatus.DECODING
+
+    def first_token_sampled(self) -> None:
+        position, started_at = self._prefill_start
+        seconds = time.monotonic() - started_at
+        self.context.prefill_rate.record(self.prefill_tokens - position, seconds)
 
     def store(
         self, position: int, skip_chunks: int, tables: Tables, snapshots: Iterable[Snapshot | None]

@@ -6,7 +6,7 @@ import secrets
 from vllm_kvplug.daemon import limits
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.entries import Scope
-from vllm_kvplug.prefix.queries import Fetch, Find, Match
+from vllm_kvplug.prefix.queries import Fetch, Query
 from vllm_kvplug.rpc.protocol import (
     NO_LEASE,
     Changes,
@@ -79,9 +79,9 @@ class RequestHandler:
             self.session.close()
 
     def _handle(self, request: Request) -> Reply:
+        if isinstance(request, Query):
+            return self.session.answer(request)
         match request:
-            case Match() | Find() | Fetch():
-                return self.session.answer(request)
             case Reserve(chain, skip_chunks, points, parts):
                 reservation = self.session.reserve(chain, skip_chunks, points, parts)
                 if reservation.writes:

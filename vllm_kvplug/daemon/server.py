@@ -13,7 +13,7 @@ from typing import cast
 from vllm_kvplug.daemon import limits
 from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.prefix.queries import Query
+from vllm_kvplug.prefix.queries import TierQuery
 from vllm_kvplug.rpc.endpoint import peer_credentials, receive_with_fds
 from vllm_kvplug.rpc.frames import Codec, FrameError, decode
 from vllm_kvplug.rpc.lifeline import Lifeline
@@ -203,7 +203,7 @@ class Connection(asyncio.Protocol):
             server.stopping.set()
         elif self.handler is None:
             raise PoolError("this connection has no scope")
-        elif server.tiers and isinstance(request, Query) and request.wait_s > 0:
+        elif server.tiers and isinstance(request, TierQuery) and request.wait_s > 0:
             if self._waiting_queries >= limits.MAX_WAITING_REQUESTS:
                 raise PoolError(f"{self._waiting_queries:,} lookups are waiting: that is the limit")
             self.handler.check(request)
@@ -224,7 +224,7 @@ class Connection(asyncio.Protocol):
             socket.send_fds(self._socket, [_REPLIES.encode(server.welcome, request_id)], fds)
 
     async def _ask_tiers(
-        self, tiers: TierManager, handler: RequestHandler, request_id: int, query: Query
+        self, tiers: TierManager, handler: RequestHandler, request_id: int, query: TierQuery
     ) -> None:
         started_at = time.perf_counter()
         with self._refusing_on_failure(request_id):

@@ -124,7 +124,7 @@ class _SimulatedEngine:
         return not self._geometry.needs_point or self._sampler.admits(kind)
 
     def _store(self, chain: Chain, position: int, skip: int, points: dict[int, PointKind]) -> None:
-        sized = [self._schema.point(chain.point_key(at), at, kind) for at, kind in points.items()]
+        sized = [self._schema.point(chain, at, kind) for at, kind in points.items()]
         self._session.reserve(chain.keys(position), skip, sized, self._parts).commit()
 
 

@@ -67,3 +67,5 @@ class Point(Struct, frozen=True, array_like=True):
     kind: PointKind
     part_bytes: tuple[ObjectBytes, ...]
     """One size for each of the scope's parts; a part with 0 has no object."""
+    cell: CheckedKey | None = None
+    """The key of the prefix before its cell. Tiers mark that key, so that lookups find it."""

@@ -66,6 +66,13 @@ class Chain:
         self._extend(depth)
         return self._hash(b"point", depth, position)
 
+    def cell_key(self, start: int) -> Key:
+        """The key of the prefix before the cell that starts at `start`."""
+        if start % self.chunk_tokens:
+            return self.point_key(start)
+        self._extend(depth := start // self.chunk_tokens)
+        return self._keys[depth]
+
     def _extend(self, depth: int) -> None:
         for parent in range(len(self._keys) - 1, depth):
             self._keys.append(self._hash(b"chunk", parent, (parent + 1) * self.chunk_tokens))

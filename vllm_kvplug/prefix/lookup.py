@@ -1,92 +1,90 @@
-"""The deepest position that every group can restore on every host.
+"""Finds the deepest position that every group can restore on every host.
 
-A lookup does no I/O: it yields queries, and is sent one answer from each host's pool.
+A lookup does no I/O: it yields queries, and is sent one answer from each host's pool. Memory
+answers first. Tiers are searched only if they could add enough tokens, from coarse to fine: chunks,
+then the cells that follow a chunk, then the positions in a cell. Every key comes from this prompt's
+own tokens, so the number of questions does not depend on what others have stored.
 """
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, TypeVar
 
-from vllm_kvplug.prefix.entries import PointKind
-from vllm_kvplug.prefix.keys import Chain, Key
-from vllm_kvplug.prefix.queries import Fetch, Fetched, Find, Found, Match, Matched, Query
+from vllm_kvplug.prefix.entries import Point
+from vllm_kvplug.prefix.keys import Chain
+from vllm_kvplug.prefix.queries import (
+    CellsFound,
+    ChunksFound,
+    Fetch,
+    Fetched,
+    Find,
+    Found,
+    Match,
+    Matched,
+    Query,
+    SearchCells,
+    SearchChunks,
+    SearchPoints,
+)
 from vllm_kvplug.prefix.shards import Schema
 
 MAX_CANDIDATES = 8192
 MAX_POINT_FETCHES = 3
-
-
-class Candidate(NamedTuple):
-    """A stored resume point that lies on the prompt."""
-
-    key: Key
-    position: int
-    kind: PointKind
+MAX_SEARCHES = 3
+"""Each looks under the next `DEPTHS_PER_SEARCH` chunks that have resume points in a tier."""
+DEPTHS_PER_SEARCH = 2
+CELLS_PER_SEARCH = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Hit:
     position: int = 0
     """Where the request can continue; 0 is a miss."""
-    point: Candidate | None = None
+    point: Point | None = None
     """None where chunks alone reach `position`."""
     tier: str | None = None
-    """Where the pool had to fetch it from."""
+    """The tier that the pool had to fetch it from."""
     resident_chunks: int = 0
     matched_tokens: int = 0
     """How far the prompt follows stored chunks, with or without a resume point."""
 
     def shortfall_tokens(self, prompt_tokens: int, local_tokens: int = 0) -> int:
-        """What a model that needs resume points must compute again, though chunks hold it."""
+        """Tokens that chunks hold, but that are recomputed because no resume point is there."""
         reusable_tokens = min(self.matched_tokens, prompt_tokens - 1)
         return max(reusable_tokens - max(self.position, local_tokens), 0)
 
 
-Lookup = Generator[Query, Sequence[Any], Hit]
+@dataclass(frozen=True, slots=True)
+class TierTerms:
+    """When a tier is worth waiting for."""
+
+    min_gain_tokens: int = 128
+    prefill_tokens_per_s: float = 10_000.0
+
+    def recompute_s(self, tokens: int) -> float:
+        return min(tokens / self.prefill_tokens_per_s, 3600)
 
 
-def look_up(chain: Chain, schema: Schema, above: int, limit: int) -> Lookup:
-    """Find the deepest position `p`, `above < p <= limit`, and make what it needs resident."""
-    geometry, size = schema.geometry, chain.chunk_tokens
-    limit = min(limit, chain.last_position)
-    keys = chain.keys(chain.last_position)
-    matches: Sequence[Matched] = yield Match(keys)
-    resident = min(match.resident_chunks for match in matches)
-    stored = min(match.stored_chunks for match in matches)
-    matched_tokens = stored * size
-    tier = None
+Result = TypeVar("Result")
+Steps = Generator[Query, Sequence[Any], Result]
+Lookup = Steps[Hit]
 
-    def reach(chunks: int) -> int:
-        """How far chunks get with no resume point. The last may be loaded in part."""
-        position = 0 if geometry.needs_point else min(chunks * size, limit)
-        return position - position % geometry.position_step_tokens
 
-    floor = max(above, reach(stored))
-    ceiling = min(limit, matched_tokens + size - 1)
-    positions = [p for p in _in_all(m.positions for m in matches) if floor < p <= ceiling]
-    candidates = yield from _find(chain, sorted(positions, reverse=True)[:MAX_CANDIDATES])
+def look_up(
+    chain: Chain, schema: Schema, above: int, limit: int, terms: TierTerms | None = None
+) -> Lookup:
+    """Find the deepest position `p`, `above < p <= limit`, and make what it needs resident.
 
-    fetches = 0
-    for point, point_resident in candidates:
-        depth = point.position // size
-        if depth > stored:
-            continue
-        if (depth > resident or not point_resident) and fetches < MAX_POINT_FETCHES:
-            fetches += 1
-            fetched: Sequence[Fetched] = yield Fetch(keys[: depth + 1], schema.point(*point))
-            point_resident = all(answer.point_resident for answer in fetched)
-            chunks, tier = _chunks_and_tier(fetched, tier)
-            if chunks < depth:
-                resident = stored = chunks
-            resident = max(resident, chunks)
-        if depth <= resident and point_resident:
-            return Hit(point.position, point, tier, resident, matched_tokens)
-
-    if reach(stored) > max(above, reach(resident)):
-        fetched = yield Fetch(keys[: stored + 1], None)
-        resident, tier = _chunks_and_tier(fetched, tier)
-    position = reach(resident)
-    return Hit(position if position > above else 0, None, tier, resident, matched_tokens)
+    With no `terms`, only memory is asked.
+    """
+    search = _Search(chain, schema, above, min(limit, chain.last_position))
+    matches: Sequence[Matched] = yield Match(search.keys)
+    yield from search.in_memory(matches)
+    has_tiers = any(match.has_tiers for match in matches)
+    if terms and has_tiers and search.limit - search.have >= terms.min_gain_tokens:
+        yield from search.in_tiers(matches, terms)
+    return search.hit()
 
 
 def run(lookup: Lookup, ask: Callable[[Query], Any]) -> Hit:
@@ -100,26 +98,144 @@ def run(lookup: Lookup, ask: Callable[[Query], Any]) -> Hit:
         return hit
 
 
-def _find(
-    chain: Chain, positions: Sequence[int]
-) -> Generator[Query, Sequence[Found], list[tuple[Candidate, bool]]]:
-    """The stored points at `positions`, and whether each is resident."""
-    if not positions:
-        return []
-    keys = [chain.point_key(position) for position in positions]
-    answers = yield Find(keys)
-    kinds = dict(zip(answers[0].stored, answers[0].kinds, strict=True))
-    resident = _in_all(answer.resident for answer in answers)
-    return [
-        (Candidate(keys[index], positions[index], kinds[index]), index in resident)
-        for index in sorted(_in_all(answer.stored for answer in answers))
-    ]
+class _Search:
+    def __init__(self, chain: Chain, schema: Schema, above: int, limit: int) -> None:
+        self._chain, self._schema, self._geometry = chain, schema, schema.geometry
+        self._size, self._above, self.limit = chain.chunk_tokens, above, limit
+        self.keys = chain.keys(chain.last_position)
+        self._resident_chunks = self._stored_chunks = self._matched_chunks = 0
+        self._point: Point | None = None
+        self._tier: str | None = None
+        self._point_fetches = 0
 
+    @property
+    def have(self) -> int:
+        """The deepest position that the engine, or the pool's memory, has so far."""
+        point = self._usable_point.position if self._usable_point else 0
+        return max(self._above, point, self._reach(self._resident_chunks))
 
-def _chunks_and_tier(answers: Sequence[Fetched], tier: str | None) -> tuple[int, str | None]:
-    chunks = min(answer.resident_chunks for answer in answers)
-    return chunks, next((answer.tier for answer in answers if answer.tier), tier)
+    @property
+    def _usable_point(self) -> Point | None:
+        """A fetch can show that chunks under the point were evicted while the lookup waited."""
+        point = self._point
+        return point if point and point.position // self._size <= self._resident_chunks else None
+
+    def hit(self) -> Hit:
+        position = self.have if self.have > self._above else 0
+        point = self._point if self._point and self._point.position == position else None
+        matched_tokens = self._matched_chunks * self._size
+        return Hit(position, point, self._tier, self._resident_chunks, matched_tokens)
+
+    def in_memory(self, matches: Sequence[Matched]) -> Steps[None]:
+        chunks = min(match.resident_chunks for match in matches)
+        self._resident_chunks = self._stored_chunks = self._matched_chunks = chunks
+        positions = _in_all(match.positions for match in matches)
+        self._point = next((point for point, _ in (yield from self._find(Find, positions))), None)
+
+    def in_tiers(self, matches: Sequence[Matched], terms: TierTerms) -> Steps[None]:
+        # One host may have a point in memory that another has only in a tier.
+        in_memory = _in_any(match.positions for match in matches) if len(matches) > 1 else set()
+        known, last = self._resident_chunks, len(self.keys) - 1
+        for search in range(MAX_SEARCHES):
+            recompute_s = terms.recompute_s(self.limit - self.have)
+            answers: Sequence[ChunksFound] = yield SearchChunks(
+                self.keys[: last + 1], known, self._floor // self._size, recompute_s
+            )
+            stored = min(answer.stored_chunks for answer in answers)
+            if not search:
+                self._stored_chunks = self._matched_chunks = stored
+            marked = _in_any(answer.depths for answer in answers)
+            depths = sorted(depth for depth in marked if depth <= stored)[-DEPTHS_PER_SEARCH:]
+            if depths:
+                positions = yield from self._positions_under(depths)
+                positions.update(p for p in in_memory if p >= depths[0] * self._size)
+                if (yield from self._fetch_point(positions, depths, terms)):
+                    return
+            known = last = min(depths[0] - 1 if depths else stored, self._stored_chunks)
+            if not marked or last < self._floor // self._size:
+                break
+        if self._reach(self._stored_chunks) > self.have:
+            yield from self._fetch(self._stored_chunks, None, terms)
+        if (point := self._point) and self._point_fetches:  # Those loads may have evicted it.
+            found: Sequence[Found] = yield Find([point.key])
+            self._point = point if all(answer.resident for answer in found) else None
+
+    @property
+    def _floor(self) -> int:
+        """A resume point is of use only past this position."""
+        return max(self.have, self._reach(self._stored_chunks))
+
+    def _reach(self, chunks: int) -> int:
+        """How far chunks get with no resume point. The last may be loaded in part."""
+        position = 0 if self._geometry.needs_point else min(chunks * self._size, self.limit)
+        return position - position % self._geometry.position_step_tokens
+
+    def _positions_under(self, depths: Sequence[int]) -> Steps[set[int]]:
+        """Where this prompt may have resume points after the chunks at `depths`."""
+        step, cells = self._geometry.position_step_tokens, list[range]()
+        for depth in reversed(depths):
+            first, stop = depth * self._size, min((depth + 1) * self._size, self.limit + 1)
+            starts = range(first + -first % step, stop, self._geometry.cell_tokens)
+            # The cell that `have` is in would add few tokens, and other prompts often mark it.
+            useful = (start for start in reversed(starts) if start > self.have)
+            cells += (range(start, min(start + starts.step, stop), step) for start in useful)
+        keys = [self._chain.cell_key(cell.start) for cell in cells]
+        answers: Sequence[CellsFound] = yield SearchCells(keys, {d: self.keys[d] for d in depths})
+        marked = sorted(_in_any(answer.cells for answer in answers))[:CELLS_PER_SEARCH]
+        return _in_any([*(cells[i] for i in marked), *(answer.positions for answer in answers)])
+
+    def _find(
+        self, query: Callable[..., Query], positions: Iterable[int]
+    ) -> Steps[Iterable[tuple[Point, bool]]]:
+        """The stored points at useful `positions`, deepest first, and whether each is resident."""
+        floor, stop = self._floor, min(self.limit + 1, (self._stored_chunks + 1) * self._size)
+        useful = sorted((p for p in positions if floor < p < stop), reverse=True)[:MAX_CANDIDATES]
+        if not useful:
+            return ()
+        answers: Sequence[Found] = yield query([self._chain.point_key(p) for p in useful])
+        kinds = dict(zip(answers[0].stored, answers[0].kinds, strict=True))
+        resident = _in_all(answer.resident for answer in answers)
+        return (
+            (self._schema.point(self._chain, useful[index], kinds[index]), index in resident)
+            for index in sorted(_in_all(answer.stored for answer in answers))
+        )
+
+    def _fetch_point(
+        self, positions: Iterable[int], depths: Sequence[int], terms: TierTerms
+    ) -> Steps[bool]:
+        """Load the deepest point at `positions` that a tier really has. False if none does."""
+        query = partial(SearchPoints, chunks=[self.keys[depth] for depth in depths])
+        for point, is_resident in (yield from self._find(query, positions)):
+            depth = point.position // self._size
+            if depth > self._stored_chunks:
+                continue
+            if not is_resident or depth > self._resident_chunks:
+                if self._point_fetches == MAX_POINT_FETCHES:
+                    return False
+                self._point_fetches += 1
+            if self._point_fetches:
+                is_resident = yield from self._fetch(depth, point, terms)
+            if is_resident and depth <= self._resident_chunks:
+                self._point = point
+                return True
+        return False
+
+    def _fetch(self, depth: int, point: Point | None, terms: TierTerms) -> Steps[bool]:
+        """Whether the point arrived. Chunks that did not arrive no longer count as stored."""
+        gain_tokens = (point.position if point else self._reach(depth)) - self.have
+        query = Fetch(self.keys[: depth + 1], point, recompute_s=terms.recompute_s(gain_tokens))
+        answers: Sequence[Fetched] = yield query
+        chunks = min(answer.resident_chunks for answer in answers)
+        self._tier = next((answer.tier for answer in answers if answer.tier), self._tier)
+        if chunks < depth:
+            self._resident_chunks = self._stored_chunks = chunks
+        self._resident_chunks = max(self._resident_chunks, chunks)
+        return all(answer.point_resident for answer in answers)
 
 
 def _in_all(lists: Iterable[Iterable[int]]) -> set[int]:
     return set.intersection(*map(set, lists))
+
+
+def _in_any(lists: Iterable[Iterable[int]]) -> set[int]:
+    return set().union(*lists)

@@ -1,8 +1,8 @@
-"""The three queries of a lookup, and a pool's answers.
+"""The queries of a lookup, and a pool's answers. No query pins anything.
 
 An entry is *resident* when all its local parts are committed in the pool's memory, and *stored*
-when it is resident or a tier claims to have it. A pool answers within `wait_s` with what it knows
-by then. No query pins anything.
+when it is resident or a tier claims to have it. `Match` and `Find` ask about memory alone. The
+others reach into the tiers, and a pool answers them within `wait_s` with what it knows by then.
 """
 
 from typing import Annotated
@@ -11,10 +11,9 @@ from msgspec import Meta, Struct
 
 from vllm_kvplug.prefix.entries import MAX_KEYS, ChainKeys, CheckedKey, Point, PointKind
 
-TIER_SHARE = 0.9
-"""The share of a lookup's deadline that may go on tiers. The rest is kept for hits in memory."""
-
-WaitSeconds = Annotated[float, Meta(ge=-86_400, le=86_400)]
+Seconds = Annotated[float, Meta(ge=0, le=86_400)]
+Depth = Annotated[int, Meta(ge=0, le=MAX_KEYS)]
+Keys = Annotated[list[CheckedKey], Meta(max_length=MAX_KEYS)]
 
 
 class _Tagged(Struct, frozen=True, array_like=True, tag=True):
@@ -22,39 +21,74 @@ class _Tagged(Struct, frozen=True, array_like=True, tag=True):
 
 
 class Match(_Tagged, frozen=True):
-    """How much of this chain is there, and where do resume points hang off it?
-
-    Refreshes the recency of what it matches.
-    """
+    """How much of this chain is resident, and where do resume points hang off it?"""
 
     chain: ChainKeys
-    wait_s: WaitSeconds = 0.0
 
 
 class Matched(_Tagged, frozen=True):
     resident_chunks: int
-    stored_chunks: int
     positions: list[int]
-    """Where resume points hang off the stored part of the chain, in any order. Their tails
-    may be other prompts' tokens, so only `Find` can tell which ones fit."""
+    """In any order. Their tails may be other prompts' tokens: `Find` tells which ones fit."""
+    has_tiers: bool = False
 
 
 class Find(_Tagged, frozen=True):
-    """Which of these resume points are there? The deepest comes first.
+    """Which of these resume points are resident? The deepest comes first."""
 
-    Tiers are asked only about the ones before the first that is resident.
-    """
-
-    keys: Annotated[list[CheckedKey], Meta(max_length=MAX_KEYS)]
-    wait_s: WaitSeconds = 0.0
+    keys: Keys
 
 
 class Found(_Tagged, frozen=True):
     resident: list[int]
-    """Indices into `Find.keys`."""
+    """Indices into the query's keys."""
     stored: list[int]
     kinds: list[PointKind]
     """The kind of each stored point."""
+
+
+class SearchChunks(_Tagged, frozen=True):
+    """How much of this chain is stored, and which of its chunks have resume points in a tier?"""
+
+    chain: ChainKeys
+    known_chunks: Depth = 0
+    """How many chunks the asker already knows to be stored."""
+    first_depth: Depth = 0
+    """Resume points under shallower chunks are of no use."""
+    recompute_s: Seconds = 86_400
+    """The most prefill time that a tier could save. One that answers slower is not asked."""
+    wait_s: Seconds = 0.0
+
+
+class ChunksFound(_Tagged, frozen=True):
+    stored_chunks: int
+    depths: list[int]
+    """The deepest few chunks with resume points. Those may be on other prompts' tokens."""
+
+
+class SearchCells(_Tagged, frozen=True):
+    """Which of these cells hold a resume point? See `Geometry.cell_tokens`."""
+
+    cells: Keys
+    chunks: Annotated[dict[Depth, CheckedKey], Meta(max_length=8)]
+    """The chunks that the cells follow, by depth, to look for version 1 markers."""
+    wait_s: Seconds = 0.0
+
+
+class CellsFound(_Tagged, frozen=True):
+    cells: list[int]
+    """Indices into the query's cells."""
+    positions: list[int]
+    """Where version 1 markers say that resume points lie."""
+
+
+class SearchPoints(_Tagged, frozen=True):
+    """Like `Find`, but tiers are asked about the points before the first resident one."""
+
+    keys: Keys
+    chunks: Keys = []
+    """The chunks that the points hang off. Tiers that had nothing under those are not asked."""
+    wait_s: Seconds = 0.0
 
 
 class Fetch(_Tagged, frozen=True):
@@ -62,7 +96,9 @@ class Fetch(_Tagged, frozen=True):
 
     chain: ChainKeys
     point: Point | None
-    wait_s: WaitSeconds = 0.0
+    wait_s: Seconds = 0.0
+    recompute_s: Seconds = 0.0
+    """If longer than `wait_s`, the asker will ask again for this long while the load goes on."""
 
 
 class Fetched(_Tagged, frozen=True):
@@ -70,7 +106,10 @@ class Fetched(_Tagged, frozen=True):
     point_resident: bool
     tier: str | None
     """The name of the last tier in the list that supplied bytes, if any did."""
+    is_arriving: bool = False
+    """Whether the load is making progress, and is expected to end within `recompute_s`."""
 
 
-Query = Match | Find | Fetch
-Answer = Matched | Found | Fetched
+TierQuery = SearchChunks | SearchCells | SearchPoints | Fetch
+Query = Match | Find | TierQuery
+Answer = Matched | Found | ChunksFound | CellsFound | Fetched

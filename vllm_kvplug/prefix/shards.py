@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
-from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.keys import Chain
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.kinds import Group
 
@@ -59,7 +59,9 @@ class Schema:
             return 0
         return shard.size_bytes(self.geometry.chunk_span(1))
 
-    def point(self, key: Key, position: int, kind: PointKind) -> Point:
-        spans = [self.geometry.point_span(group, position) for group in self.geometry.groups]
+    def point(self, chain: Chain, position: int, kind: PointKind) -> Point:
+        geometry = self.geometry
+        spans = [geometry.point_span(group, position) for group in geometry.groups]
         sizes = tuple(shard.size_bytes(spans[shard.group_index]) for shard in self.shards)
-        return Point(key, position, kind, sizes)
+        cell = chain.cell_key(geometry.cell_start(position))
+        return Point(chain.point_key(position), position, kind, sizes, cell)

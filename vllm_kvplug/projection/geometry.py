@@ -50,6 +50,21 @@ class Geometry:
         """Resume points lie at multiples of this."""
         return math.lcm(*(group.position_step_tokens for group in self.groups))
 
+    @property
+    def cell_tokens(self) -> int:
+        """Tiers index resume points by cell, which is about the square root of a chunk long.
+
+        A lookup asks which cells of a chunk have a point, and then tries each position in those.
+        """
+        step = self.position_step_tokens
+        return step * (math.isqrt(max(self.chunk_tokens // step, 1) - 1) + 1)
+
+    def cell_start(self, position: int) -> int:
+        """Each chunk's cells start at its first position that a resume point can take."""
+        chunk_start = position - position % self.chunk_tokens
+        first = chunk_start + -chunk_start % self.position_step_tokens
+        return position - (position - first) % self.cell_tokens
+
     def has_point_at(self, position: int) -> bool:
         """Whether a resume point can lie at `position`, and would restore more than chunks do."""
         if position <= 0 or position % self.position_step_tokens:

@@ -6,7 +6,9 @@ from vllm_kvplug.shm.memory import PAGE_BYTES, SEGMENT_BYTES
 from vllm_kvplug.shm.slots import HEADER_BYTES, Extent, Extents, slot_bytes
 from vllm_kvplug.sizes import whole_pages
 
-MAX_EXTENTS = 32
+FEW_EXTENTS = 32
+"""A slot with no more than this many extents copies as fast as a contiguous one."""
+MAX_EXTENTS = 16_384
 
 
 class Allocator:
@@ -20,14 +22,14 @@ class Allocator:
         for start in range(0, self.size_bytes, SEGMENT_BYTES):
             self._add_hole(start, min(start + SEGMENT_BYTES, self.size_bytes))
 
-    def allocate(self, payload_bytes: int) -> Extents | None:
+    def allocate(self, payload_bytes: int, max_extents: int = FEW_EXTENTS) -> Extents | None:
         needed = slot_bytes(payload_bytes)
         holes = self._holes
         if not needed:
             return ()
         if needed > self.free_bytes:
             return None
-        if holes[-1][0] < needed and sum(hole[0] for hole in holes[-MAX_EXTENTS:]) < needed:
+        if holes[-1][0] < needed and sum(hole[0] for hole in holes[-max_extents:]) < needed:
             return None
         self.free_bytes -= needed
         extents = []

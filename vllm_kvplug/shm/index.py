@@ -37,6 +37,8 @@ class Entry(Struct, eq=False, gc=False):
     """The number of leases on it, plus the number of its children that are held."""
     doomed: bool = False
     """Whether it can never hit, since its writer left it or an ancestor incomplete."""
+    reused: bool = False
+    """Whether a lookup has found it since it was stored."""
     positions: dict[int, int] | None = None
     """How many resident resume points hang off it, by position."""
     first_child: Entry | None = None
@@ -56,6 +58,11 @@ class Entry(Struct, eq=False, gc=False):
     @property
     def position(self) -> int:
         return self.point.position if self.point else self.depth * self.tree.scope.chunk_tokens
+
+    def mark_reused(self) -> None:
+        entry: Entry | None = self
+        while entry is not None and not entry.reused:
+            entry.reused, entry = True, entry.parent
 
     def children(self) -> Iterator[Entry]:
         child = self.first_child
@@ -87,10 +94,11 @@ class Tree:
         parts = self.scope.parts
         return tuple(size * part.local for size, part in zip(part_bytes, parts, strict=True))
 
-    def path(self, chain: Sequence[Key], *, resident: bool) -> list[Entry]:
-        """The entries of `chain`, from its root to the first gap."""
-        path = []
-        parent, find = None, self.entries.get
+    def path(
+        self, chain: Sequence[Key], *, resident: bool, parent: Entry | None = None
+    ) -> list[Entry]:
+        """The entries of `chain` up to the first gap. It starts at a root, or below `parent`."""
+        path, find = [], self.entries.get
         for key in chain:
             entry = find(key)
             if entry is None or entry.parent is not parent or entry.point is not None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from vllm_kvplug.prefix.entries import MAX_KEYS, Point, Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.shm.allocator import Allocator
+from vllm_kvplug.shm.allocator import MAX_EXTENTS, Allocator
 from vllm_kvplug.shm.eviction import HitDensity, Policy
 from vllm_kvplug.shm.index import Entry, Tree
 from vllm_kvplug.shm.slots import Extents, slot_bytes
@@ -30,6 +30,7 @@ class Pool:
         self.policy = policy or HitDensity(size_bytes)
         self.counters = Counters()
         self.trees: dict[Scope, Tree] = {}
+        self.has_tiers = False
         self.reserved_slots = self.pinned_slots = 0
         """Over all open leases: those of engines, peers and tiers."""
         self.on_resident: list[Callable[[Entry], None]] = []
@@ -85,14 +86,17 @@ class Pool:
         tree.sessions -= 1
         self._drop_if_unused(tree)
 
-    def add(self, tree: Tree, parent: Entry, key: Key, point: Point | None) -> Entry | None:
+    def add(
+        self, parent: Entry, key: Key, point: Point | None, may_evict_reused: bool
+    ) -> Entry | None:
         """A new child of the held `parent`, for the caller to hold. None if there is no room.
 
         Every part gets its slot now, so that all ranks agree on the prefix that fits.
         """
+        tree = parent.tree
         part_bytes = tree.local_bytes(point.part_bytes) if point else tree.chunk_bytes
         size_bytes = sum(map(slot_bytes, part_bytes)) if point else tree.chunk_slot_bytes
-        slots = self._allocate(part_bytes, size_bytes)
+        slots = self._allocate(part_bytes, size_bytes, may_evict_reused)
         if slots is None:
             return None
         missing = sum(1 << part for part, size in enumerate(part_bytes) if size)
@@ -158,20 +162,21 @@ class Pool:
                 self.policy.offer(entry)
             stack.extend(child for child in entry.children() if child.missing == child.writing)
 
-    def _allocate(self, part_bytes: tuple[int, ...], size_bytes: int) -> tuple[Extents, ...] | None:
+    def _allocate(
+        self, part_bytes: tuple[int, ...], size_bytes: int, may_evict_reused: bool
+    ) -> tuple[Extents, ...] | None:
         if size_bytes > self._allocator.size_bytes - self._held_bytes:
             return None  # Evicting could not help, so nothing is evicted.
         if not size_bytes:
             while not self._spare_empty_entries:
-                if not self._evict():
+                if not self._evict(may_evict_reused):
                     return None
             self._spare_empty_entries -= 1
         slots: list[Extents] = []
         try:
             for payload_bytes in part_bytes:
-                while (extents := self._allocator.allocate(payload_bytes)) is None:
-                    if not self._evict():
-                        return None
+                if (extents := self._allocate_slot(payload_bytes, may_evict_reused)) is None:
+                    return None
                 slots.append(extents)
             return tuple(slots)
         finally:
@@ -179,12 +184,32 @@ class Pool:
                 for slot in slots:
                     self._allocator.free(slot)
 
-    def _evict(self) -> bool:
+    def _allocate_slot(self, payload_bytes: int, may_evict_reused: bool) -> Extents | None:
+        """Evict until the slot fits in a few extents. If holes stay small, scatter it over many.
+
+        Victims are chosen by worth and not by address. So among small entries, waiting for large
+        holes could empty most of the pool.
+        """
+        allocator = self._allocator
+        slack_bytes = min(payload_bytes, self.size_bytes // 16)
+        while (extents := allocator.allocate(payload_bytes)) is None:
+            has_room = allocator.free_bytes >= payload_bytes + slack_bytes
+            if not has_room and self._evict(may_evict_reused):
+                continue
+            if (extents := allocator.allocate(payload_bytes, MAX_EXTENTS)) or not has_room:
+                break
+            slack_bytes = 2 * (allocator.free_bytes - payload_bytes) + 1
+        return extents
+
+    def _evict(self, may_evict_reused: bool) -> bool:
         victim = None
         while self._doomed_leaves and victim is None:
             leaf, _ = self._doomed_leaves.popitem()
             victim = leaf if leaf.evictable else None
         if victim is None and (victim := self.policy.pop()) is None:
+            return False
+        if victim.reused and not (may_evict_reused or victim.doomed):
+            self.policy.offer(victim)
             return False
         self.counters.evictions += 1
         self.counters.evicted_bytes += victim.size_bytes

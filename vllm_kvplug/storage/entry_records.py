@@ -2,7 +2,14 @@
 
 from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.slots import record_extents
-from vllm_kvplug.storage.markers import chunk_labels, kind_marker, point_labels, point_markers
+from vllm_kvplug.storage.markers import (
+    SPANS,
+    cell_marker,
+    chunk_labels,
+    kind_marker,
+    point_labels,
+    span_marker,
+)
 from vllm_kvplug.storage.tier import Record, RecordId
 
 BATCH_ENTRIES = 256
@@ -30,6 +37,17 @@ def markers_of(entry: Entry) -> list[RecordId]:
     """One for each expected label that has no record, and those that lead to a resume point."""
     filled = {record.id.label for record in records_of(entry)}
     markers = [RecordId(entry.key, label) for label in labels_of(entry) if label not in filled]
-    if entry.point and entry.parent:
-        markers += point_markers(entry.parent.key, entry.position, entry.tree.scope.chunk_tokens)
+    return markers + markers_leading_to(entry)
+
+
+def markers_leading_to(entry: Entry) -> list[RecordId]:
+    """None for a chunk."""
+    if entry.point is None or (chunk := entry.parent) is None:
+        return []
+    markers = [cell_marker(entry.point.cell)] if entry.point.cell else []
+    # Without states or windows, only the last stored chunk is searched for points.
+    for span in SPANS if entry.tree.scope.needs_point else SPANS[:1]:
+        while chunk.depth % span and chunk.parent is not None:
+            chunk = chunk.parent
+        markers.append(span_marker(chunk.key, span))
     return markers

@@ -1,84 +1,118 @@
-"""Makes entries resident by reading them from tiers, straight into their slots."""
+"""Makes entries resident by reading them from tiers, a batch at a time, into their slots."""
 
 import asyncio
-from collections import deque
-from collections.abc import Iterator, Sequence
+import contextlib
+import time
+from collections.abc import Sequence
+from itertools import compress
 
-from vllm_kvplug.prefix.entries import Point, Scope
+from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.queries import Fetch
 from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.leases import Lease
 from vllm_kvplug.shm.pool import Pool
-from vllm_kvplug.shm.session import Session
+from vllm_kvplug.storage.admission import ReadQueue
 from vllm_kvplug.storage.async_tier import AsyncTier
-from vllm_kvplug.storage.entry_records import BATCH_ENTRIES, records_of
+from vllm_kvplug.storage.bandwidth import ReadMeter
+from vllm_kvplug.storage.entry_records import records_of
+from vllm_kvplug.storage.load import TierLoad
 from vllm_kvplug.storage.tasks import spawn
-
-BATCH_BYTES = 32 << 20
-"""Enough to hide the millisecond that a call into a tier costs."""
-_BATCHES_IN_FLIGHT = 4
-
-Read = asyncio.Task[set[AsyncTier]]
-"""The reading of one batch. Its result is the tiers that supplied bytes."""
+from vllm_kvplug.storage.tier import Record
 
 
 class Loader:
     def __init__(self, pool: Pool, tiers: Sequence[AsyncTier]) -> None:
-        self._pool = pool
-        self._tiers = tiers
-        self._reads: dict[Entry, Read] = {}
+        self._pool, self._tiers = pool, tiers
+        self._queues = {tier: ReadQueue() for tier in tiers}
+        self._loads: dict[tuple[Scope, Key], tuple[TierLoad, AsyncTier]] = {}
+        """By the last key that each wants, with the tier in whose queue it waits."""
+        self._reading: set[Entry] = set()
+        self.delivered: dict[AsyncTier, set[Entry]] = {tier: set() for tier in tiers}
+        """Entries that came whole from a tier, until they are resident. Its writer skips them."""
 
-    async def load(
-        self, scope: Scope, chain: list[Key], point: Point | None, suppliers: set[AsyncTier]
+    async def fetch(self, scope: Scope, query: Fetch, tier: AsyncTier) -> tuple[str | None, bool]:
+        """Wait for a load, which is expected to read from `tier`, for up to `query.wait_s`.
+
+        Returns the last tier that supplied bytes, and whether the load is worth waiting for again.
+        """
+        name = scope, query.point.key if query.point else query.chain[-1]
+        if name not in self._loads:
+            load = TierLoad(self._pool, scope, query.chain, query.point)
+            try:
+                load.advance(self._reading)
+            except Exception:
+                load.close()
+                raise
+            self._loads[name] = load, tier
+        load, tier = self._loads[name]
+        load.due_at = max(load.due_at, time.monotonic() + max(query.wait_s, query.recompute_s))
+        load.settled.clear()
+        self._schedule()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(load.settled.wait(), query.wait_s)
+        last = next((each.name for each in reversed(self._tiers) if each in load.suppliers), None)
+        queue = self._queues[tier]
+        is_late = load.settled.is_set() or (load.next_key and load not in queue.admitted)
+        return last, not is_late and queue.meter.is_moving
+
+    def _schedule(self, suppliers: Sequence[AsyncTier] = ()) -> None:
+        """Call when a load is wanted, and when `suppliers` have delivered a batch."""
+        self._advance(suppliers)
+        for tier, queue in self._queues.items():
+            for load in queue.admit([load for load, its in self._loads.values() if its is tier]):
+                while load.next_key and queue.has_room:
+                    self._start_batch(load, queue.meter)
+        self._advance(())
+
+    def _advance(self, suppliers: Sequence[AsyncTier]) -> None:
+        for name, (load, _) in list(self._loads.items()):
+            arrived = load.arrived_entries
+            if not load.advance(self._reading):
+                self._loads.pop(name)[0].close()
+            if load.arrived_entries > arrived:
+                load.suppliers.update(suppliers)
+
+    def _start_batch(self, load: TierLoad, meter: ReadMeter) -> None:
+        load.advance(self._reading)  # The load before it may just have reserved the same chunks.
+        if (key := load.next_key) is None:
+            return
+        reservation = load.reserve_batch()
+        wanted = {r: entry for entry, parts in reservation.writes for r in records_of(entry, parts)}
+        self._reading.update(wanted.values())
+        load.advance(self._reading)
+        if load.next_key == key:  # The pool has no room, or an engine is storing that entry.
+            load.cut_short()
+        if not wanted:
+            reservation.release()
+            return
+        load.batches_started += 1
+        meter.start(_size_bytes(wanted))
+        spawn(self._read(load, meter, reservation, wanted))
+
+    async def _read(
+        self, load: TierLoad, meter: ReadMeter, reservation: Lease, wanted: dict[Record, Entry]
     ) -> None:
-        """Read what is not resident, shallowest first, up to a gap. `suppliers` grows meanwhile."""
-
-        async def land() -> bool:
-            keys, reads = in_flight.popleft()
-            for read in reads:
-                suppliers.update(await read)
-            return all(key in tree.entries and not tree.entries[key].missing for key in keys)
-
-        # A session of its own, since the client's may close under a read.
-        session = Session(self._pool, scope)
-        tree, parts = session.tree, [i for i, part in enumerate(scope.parts) if part.local]
-        in_flight: deque[tuple[list[Key], set[Read]]] = deque()
-        for prefix, skip_chunks, points in _batches(session, chain, point):
-            if len(in_flight) == _BATCHES_IN_FLIGHT and not await land():
-                break
-            keys = prefix[skip_chunks + 1 :] + [point.key for point in points]
-            reservation = session.reserve(prefix, skip_chunks, points, parts)
-            read = spawn(self._read(reservation))
-            self._reads |= {entry: read for entry, _ in reservation.writes}
-            # What another load has reserved is waited for, and not read twice.
-            entries = [tree.entries.get(key) for key in keys]
-            in_flight.append((keys, {self._reads[e] for e in entries if e and e in self._reads}))
-        while in_flight:
-            await land()
-        session.close()
-
-    async def _read(self, reservation: Lease) -> set[AsyncTier]:
-        writes = reservation.writes
-        wanted = {record: entry for entry, parts in writes for record in records_of(entry, parts)}
-        suppliers = set()
+        """Each record comes from the first tier that has it sound."""
+        size_bytes, entries, suppliers = _size_bytes(wanted), set(wanted.values()), []
+        untouched = set(entries)
         for tier in self._tiers:
             if wanted and tier.health.usable:
                 records = list(wanted)
-                for record, sound in zip(records, await tier.read(records), strict=True):
-                    if sound:
-                        del wanted[record]
-                        suppliers.add(tier)
-        for entry, _ in writes:
-            self._reads.pop(entry, None)
+                sound = await tier.read(records)
+                read = {wanted.pop(record) for record in compress(records, sound)}
+                self.delivered[tier] |= (read & untouched).difference(wanted.values())
+                untouched -= read
+                suppliers += [tier] if read else []
+        self._reading -= entries
         reservation.commit(failed=set(wanted.values()))
-        return suppliers
+        for delivered in self.delivered.values():
+            delivered -= entries
+        meter.end(size_bytes, size_bytes - _size_bytes(wanted))
+        load.batches_done += 1
+        load.suppliers.update(suppliers)
+        self._schedule(suppliers)
 
 
-def _batches(
-    session: Session, chain: list[Key], point: Point | None
-) -> Iterator[tuple[list[Key], int, list[Point]]]:
-    step = min(max(BATCH_BYTES // max(sum(session.tree.chunk_bytes), 1), 1), BATCH_ENTRIES)
-    for skip_chunks in range(session.resident_chunks(chain), len(chain) - 1, step):
-        yield chain[: skip_chunks + step + 1], skip_chunks, []
-    if point:
-        yield chain, len(chain) - 1, [point]
+def _size_bytes(records: dict[Record, Entry]) -> int:
+    return sum(record.size_bytes for record in records)

@@ -3,7 +3,7 @@
 All of it runs on the pool's thread, except the calls into a tier.
 """
 
-import asyncio
+import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 
@@ -11,19 +11,34 @@ from msgspec.structs import asdict, replace
 
 from vllm_kvplug.config.urls import TierSpec
 from vllm_kvplug.prefix.entries import Scope
-from vllm_kvplug.prefix.queries import Answer, Fetch, Fetched, Find, Found, Match, Matched, Query
+from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.queries import (
+    Answer,
+    CellsFound,
+    ChunksFound,
+    Fetch,
+    Fetched,
+    Found,
+    SearchCells,
+    SearchChunks,
+    SearchPoints,
+    TierQuery,
+)
 from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.session import Session
 from vllm_kvplug.storage.async_tier import AsyncTier
 from vllm_kvplug.storage.backends import open_tier
 from vllm_kvplug.storage.loader import Loader
+from vllm_kvplug.storage.questions import Questions
 from vllm_kvplug.storage.record import MAGIC
 from vllm_kvplug.storage.search import TierSearch
-from vllm_kvplug.storage.tasks import run_within, spawn
+from vllm_kvplug.storage.tasks import run_within
 from vllm_kvplug.storage.tier import Tier
 from vllm_kvplug.storage.writer import Writer
 
+ROUNDS_PER_HIT = 6
+"""About how many calls into a tier a hit takes, one after another."""
 _LAST_WRITES_S = 6.0
 """Within the time that `kvplug stop` gives a pool."""
 
@@ -49,23 +64,26 @@ class TierManager:
         page = pool.size_bytes - PAGE_BYTES
         pool.shrink_to(page)
         memory.view[page : page + len(MAGIC)] = MAGIC
-        self._pool = pool
+        self._pool, pool.has_tiers = pool, True
         self._tiers = [AsyncTier(tier, memory.view) for tier in tiers]
+        self._questions = [Questions(tier) for tier in self._tiers]
         self._loader = Loader(pool, self._tiers)
         self._writers = {
-            wrapped: Writer(pool, wrapped, (page, len(MAGIC)))
+            wrapped: Writer(pool, wrapped, (page, len(MAGIC)), self._loader.delivered[wrapped])
             for tier, wrapped in zip(tiers, self._tiers, strict=True)
             if tier.writable
         }
 
-    async def answer(self, scope: Scope, query: Query) -> Answer:
+    async def answer(self, scope: Scope, query: TierQuery) -> Answer:
         """What the pool and its tiers know, within the query's `wait_s`."""
         with closing(Session(self._pool, scope)) as session:
             match query:
-                case Match():
-                    return await self._match(session, query)
-                case Find():
-                    return await self._find(session, query)
+                case SearchChunks():
+                    return await self._search_chunks(session, query)
+                case SearchCells():
+                    return await self._search_cells(session, query)
+                case SearchPoints():
+                    return await self._search_points(session, query)
                 case Fetch():
                     return await self._fetch(session, query)
 
@@ -83,34 +101,50 @@ class TierManager:
             for tier in self._tiers
         }
 
-    async def _match(self, session: Session, query: Match) -> Matched:
-        searches, resident = self._searches(session), session.resident_chunks(query.chain)
-        await run_within(query.wait_s, [search.match(query.chain, resident) for search in searches])
-        here = session.match(query.chain)
-        chunks = max([here.resident_chunks, *(search.chunks for search in searches)])
-        positions = set(here.positions).union(*(search.positions for search in searches))
-        if (chunks or positions) and not (here.resident_chunks or here.positions):
-            self._pool.counters.lookups_matched += 1
-        return Matched(here.resident_chunks, chunks, list(positions))
+    async def _search_chunks(self, session: Session, query: SearchChunks) -> ChunksFound:
+        chain, resident = query.chain, session.resident_chunks(query.chain)
+        known = min(max(query.known_chunks, resident), len(chain) - 1)
+        searches = self._searches(session, query.recompute_s / ROUNDS_PER_HIT)
+        work = [search.find_chunks(chain, known, query.first_depth) for search in searches]
+        await run_within(query.wait_s, work)
+        chunks = max([known, *(search.chunks for search in searches)])
+        self._pool.counters.lookups_matched += chunks > known == 0
+        return ChunksFound(chunks, list({depth for search in searches for depth in search.depths}))
 
-    async def _find(self, session: Session, query: Find) -> Found:
+    async def _search_cells(self, session: Session, query: SearchCells) -> CellsFound:
+        searches = self._searches(session, keys=list(query.chunks.values()))
+        await run_within(query.wait_s, [s.find_cells(query.cells, query.chunks) for s in searches])
+        return CellsFound(
+            list({cell for search in searches for cell in search.cells}),
+            list({position for search in searches for position in search.positions}),
+        )
+
+    async def _search_points(self, session: Session, query: SearchPoints) -> Found:
         here = session.find(query.keys)
         deeper = query.keys[: here.resident[0]] if here.resident else query.keys
-        searches = self._searches(session) if deeper else []
-        await run_within(query.wait_s, [search.find(deeper) for search in searches])
+        searches = self._searches(session, keys=query.chunks)
+        await run_within(query.wait_s, [search.find_points(deeper) for search in searches])
         kinds = dict(zip(here.stored, here.kinds, strict=True))
         for search in searches:
             kinds |= search.kinds
         return Found(here.resident, sorted(kinds), [kinds[index] for index in sorted(kinds)])
 
     async def _fetch(self, session: Session, query: Fetch) -> Fetched:
-        suppliers: set[AsyncTier] = set()
-        if any(tier.health.usable for tier in self._tiers):
-            # Past the deadline the load goes on, for the next request that wants it.
-            load = spawn(self._loader.load(session.scope, query.chain, query.point, suppliers))
-            await asyncio.wait([load], timeout=query.wait_s)
-        last = next((tier.name for tier in reversed(self._tiers) if tier in suppliers), None)
-        return replace(session.residence(query.chain, query.point), tier=last)
+        tier, is_arriving = None, False
+        # The search has probed the last chunk, and the point.
+        keys = [query.chain[-1], *([query.point.key] if query.point else [])]
+        if likely := self._likely(keys):
+            tier, is_arriving = await self._loader.fetch(session.scope, query, likely[0].tier)
+        here = session.residence(query.chain, query.point)
+        return replace(here, tier=tier, is_arriving=is_arriving)
 
-    def _searches(self, session: Session) -> list[TierSearch]:
-        return [TierSearch(tier, session.scope) for tier in self._tiers if tier.health.usable]
+    def _searches(
+        self, session: Session, max_latency_s: float = math.inf, keys: Sequence[Key] = ()
+    ) -> list[TierSearch]:
+        near = (each for each in self._likely(keys) if each.latency_s <= max_latency_s)
+        return [TierSearch(questions, session.scope) for questions in near]
+
+    def _likely(self, keys: Sequence[Key]) -> list[Questions]:
+        """The usable tiers that have lately claimed one of `keys`; if none has, all usable ones."""
+        usable = [questions for questions in self._questions if questions.tier.health.usable]
+        return [each for each in usable if not each.found_keys.keys().isdisjoint(keys)] or usable

@@ -1,10 +1,10 @@
 """Markers: tiny records that let a tier be searched with `exists` alone. A stored format.
 
-A resume point may lie at any token, and a tier has no listing. So the length of a point's tail
-is spelled out in hexadecimal under its parent's key, one marker for each prefix: a tail of 0x2a7
-tokens leaves "@", "@2", "@2a" and "@2a7". A reader walks down that trie, one round a digit.
+A tier has no listing, and a resume point may lie at any token. So a point marks the keys of the
+prefixes that lead to it, from coarse to fine: 256 chunks, 16 chunks, its chunk, and its cell. Only
+a prompt that shares such a prefix ever asks for its marker.
 
-Markers are hints, and are never read. A false one costs a query, and a lost one a miss.
+Markers are hints, and are never read. A false one costs a question, and a lost one a miss.
 """
 
 from vllm_kvplug.prefix.entries import MARKER_PREFIX, PointKind, Scope
@@ -13,8 +13,8 @@ from vllm_kvplug.storage.tier import RecordId
 
 EMPTY_CHUNK = ""
 """The label of the marker that stands for a chunk with no bytes."""
-ANY_POINT = MARKER_PREFIX
-"""The label at the top of a trie."""
+SPANS = (1, 16, 256)
+"""The numbers of chunks that one marker can speak for."""
 
 
 def chunk_labels(scope: Scope) -> list[str]:
@@ -27,30 +27,32 @@ def point_labels(scope: Scope) -> list[str]:
     return [part.label for part in scope.parts if part.local] or [EMPTY_CHUNK]
 
 
-def point_markers(parent: Key, position: int, chunk_tokens: int) -> list[RecordId]:
-    """The markers that lead to a point at `position`, under the chunk or root `parent`."""
-    label = f"{ANY_POINT}{position % chunk_tokens:0{_digits(chunk_tokens)}x}"
-    return [RecordId(parent, label[:stop]) for stop in range(1, len(label) + 1)]
+def span_marker(chunk: Key, span: int) -> RecordId:
+    """Says that a point hangs off this chunk, or off one of the `span - 1` chunks after it."""
+    return RecordId(chunk, MARKER_PREFIX if span == 1 else f"{MARKER_PREFIX}x{span}")
+
+
+def cell_marker(cell: Key) -> RecordId:
+    return RecordId(cell, f"{MARKER_PREFIX}cell")
 
 
 def kind_marker(point: Key, kind: PointKind) -> RecordId:
     """The marker, under a point's own key, that says what kind of point it is."""
-    return RecordId(point, f"@{kind}")
+    return RecordId(point, f"{MARKER_PREFIX}{kind}")
 
 
-def markers_below(marker: RecordId, chunk_tokens: int) -> list[RecordId]:
-    """The markers that may follow this one in its trie; none if it spells a whole tail."""
-    unspelled = _digits(chunk_tokens) - len(marker.label)
-    if unspelled < 0:
+# Version 1 had no cells. It spelled the length of a point's tail in hexadecimal under the parent's
+# key, one marker per digit: "@2", "@2a" and "@2a7". Such markers are still found, but not written.
+
+
+def next_digit_markers(marker: RecordId, chunk_tokens: int) -> list[RecordId]:
+    """The markers that may follow this one; none if it spells a whole tail."""
+    digits_left = len(f"{chunk_tokens - 1:x}") - len(marker.label)
+    if digits_left < 0:
         return []
     below = (marker._replace(label=f"{marker.label}{digit:x}") for digit in range(16))
-    return [child for child in below if spelled(child) * 16**unspelled < chunk_tokens]
+    return [child for child in below if spelled_tokens(child) * 16**digits_left < chunk_tokens]
 
 
-def spelled(marker: RecordId) -> int:
-    """The number that a marker below the top spells: at the bottom, a tail's tokens."""
-    return int(marker.label.removeprefix(ANY_POINT), 16)
-
-
-def _digits(chunk_tokens: int) -> int:
-    return len(f"{chunk_tokens - 1:x}")
+def spelled_tokens(marker: RecordId) -> int:
+    return int(marker.label.removeprefix(MARKER_PREFIX), 16)

@@ -1,103 +1,129 @@
-"""Finding chunks and resume points in one tier, in a few rounds of `exists`."""
+"""Finds chunks and resume points in one tier, in a few rounds of `exists`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 
 from vllm_kvplug.prefix.entries import PointKind, Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.storage.async_tier import AsyncTier
 from vllm_kvplug.storage.markers import (
-    ANY_POINT,
+    SPANS,
+    cell_marker,
     chunk_labels,
     kind_marker,
-    markers_below,
+    next_digit_markers,
     point_labels,
-    spelled,
+    span_marker,
+    spelled_tokens,
 )
+from vllm_kvplug.storage.questions import Questions
 from vllm_kvplug.storage.tier import RecordId
 
-_IDS_PER_ASK = 1024
-_FIRST_DEPTHS = 16
-_GROWTH = 16
-_DEEPEST = 8
-"""Of the chunks that have points, and of the points that fit, only so many are looked into.
-A long conversation leaves hundreds, and only the deepest that works is of use."""
+FAN_OUT = 16
+"""Each round narrows a range of chunks by this factor."""
+MAX_DESCENTS = 4
+MAX_POINTS = 4
+"""Only the deepest point that loads is of use, so no more than this many are checked in full."""
+
+Span = tuple[int, int]
+"""A depth, and a number of chunks from there."""
 
 
 class TierSearch:
-    """Its findings grow as it runs, and are right whenever it is cancelled."""
+    """Its findings grow as it runs, and are valid whenever it is cancelled."""
 
-    def __init__(self, tier: AsyncTier, scope: Scope) -> None:
+    def __init__(self, questions: Questions, scope: Scope) -> None:
         self.chunks = 0
+        self.depths: list[int] = []
+        self.cells: list[int] = []
         self.positions: list[int] = []
         self.kinds: dict[int, PointKind] = {}
-        self._tier = tier
-        self._scope = scope
+        self._questions, self._scope = questions, scope
         self._known: dict[RecordId, bool] = {}
 
-    async def match(self, chain: Sequence[Key], resident_chunks: int) -> None:
-        """Find how far `chain` goes on past its resident part, and the points that hang off it."""
-        self.chunks = resident_chunks
-        labels = chunk_labels(self._scope)
-        # All that a lookup with nothing in the tier needs to know, in one round.
-        await self._ask(
-            [RecordId(key, label) for key in chain[self.chunks + 1 :][:1] for label in labels]
-            + [RecordId(chain[depth], ANY_POINT) for depth in self._depths()[:_FIRST_DEPTHS]]
-        )
-        span = 1
-        while keys := chain[self.chunks + 1 : self.chunks + 1 + span]:
-            await self._ask([RecordId(key, label) for key in keys for label in labels])
-            whole = [self._has(key, labels) for key in keys]
-            self.chunks += [*whole, False].index(False)
-            if not all(whole):
-                break
-            span = min(span * _GROWTH, _IDS_PER_ASK)
-        await self._spell(chain, await self._depths_with_points(chain))
+    async def find_chunks(self, chain: Sequence[Key], known_chunks: int, first_depth: int) -> None:
+        """Sets `chunks`, and `depths` to the deepest of them that have resume points.
 
-    async def find(self, keys: Sequence[Key]) -> None:
-        """Find the kinds of the points that are there, by their index in `keys`."""
+        Chunks are written shallowest first and part by part, so this bisects on the last part. It
+        can step over a hole, where the load will then stop.
+        """
+        label, last = chunk_labels(self._scope)[-1], len(chain) - 1
+        self.chunks, absent = min(known_chunks, last), last + 1
+        # Most prompts have nothing more in the tier, or all but their last few chunks.
+        probes = {self.chunks + 1, *(absent - (1 << bit) for bit in range(last.bit_length()))}
+        markers = _markers(chain, self._spans(first_depth))  # So that a miss takes one round.
+        while depths := sorted(depth for depth in probes if self.chunks < depth < absent):
+            await self._ask([*(RecordId(chain[depth], label) for depth in depths), *markers])
+            for depth in depths:
+                if not self._known[RecordId(chain[depth], label)]:
+                    absent = depth
+                    break
+                self.chunks = depth
+            probes = set(range(self.chunks, absent, -(-(absent - self.chunks) // FAN_OUT)))
+        await self._find_depths(chain, first_depth)
+
+    async def find_cells(self, cells: Sequence[Key], chunks: Mapping[int, Key]) -> None:
+        """Sets `cells`, and the `positions` that version 1 markers spell under `chunks`."""
+        size = self._scope.chunk_tokens
+        level = {span_marker(key, 1): depth for depth, key in chunks.items()}
+        first_digits = (digit for top in level for digit in next_digit_markers(top, size))
+        await self._ask([*map(cell_marker, cells), *first_digits])
+        self.cells = [index for index, key in enumerate(cells) if self._known[cell_marker(key)]]
+        while below := {
+            digit: depth for top, depth in level.items() for digit in next_digit_markers(top, size)
+        }:
+            await self._ask(below)
+            level = {marker: depth for marker, depth in below.items() if self._known[marker]}
+        self.positions = [depth * size + spelled_tokens(marker) for marker, depth in level.items()]
+
+    async def find_points(self, keys: Sequence[Key]) -> None:
+        """Sets the `kinds` of the points that are there, by their index in `keys`."""
         labels = point_labels(self._scope)
-        await self._ask([RecordId(key, label) for key in keys for label in labels[:1]])
-        likely = [(i, key) for i, key in enumerate(keys) if self._has(key, labels[:1])][:_DEEPEST]
+        await self._ask(RecordId(key, labels[-1]) for key in keys)
+        likely = [(i, key) for i, key in enumerate(keys) if self._known[RecordId(key, labels[-1])]]
+        del likely[MAX_POINTS:]
         await self._ask(
             [RecordId(key, label) for _, key in likely for label in labels]
             + [kind_marker(key, kind) for _, key in likely for kind in PointKind]
         )
         for index, key in likely:
-            if self._has(key, labels):
+            if all(self._known[RecordId(key, label)] for label in labels):
                 marked = (kind for kind in PointKind if self._known[kind_marker(key, kind)])
                 self.kinds[index] = next(marked, PointKind.BOUNDARY)
 
-    def _depths(self) -> range:
-        """Where a point could be of use, deepest first."""
-        return range(self.chunks, -1 if self._scope.needs_point else self.chunks - 1, -1)
+    async def _find_depths(self, chain: Sequence[Key], first_depth: int) -> None:
+        spans = self._spans(first_depth)
+        for _ in range(1 + MAX_DESCENTS):
+            await self._ask(_markers(chain, spans))
+            spans = [(d, n) for d, n in spans if d + n > first_depth and self._has(chain[d], n)]
+            self.depths = [depth for depth, _ in takewhile(lambda span: span[1] == 1, spans)]
+            if self.depths or not spans:
+                return
+            depth, chunks = spans[0]
+            spans[:1] = _split(depth, depth + chunks, chunks // FAN_OUT)
 
-    async def _depths_with_points(self, chain: Sequence[Key]) -> list[int]:
-        found: list[int] = []
-        depths, span = self._depths(), _FIRST_DEPTHS
-        while depths and len(found) < _DEEPEST:
-            await self._ask([RecordId(chain[depth], ANY_POINT) for depth in depths[:span]])
-            found += [depth for depth in depths[:span] if self._has(chain[depth], [ANY_POINT])]
-            depths, span = depths[span:], span * _GROWTH
-        return found[:_DEEPEST]
+    def _spans(self, first_depth: int) -> list[Span]:
+        """Cover the stored chunks, deepest first: single chunks, then ever longer spans."""
+        stop, spans = self.chunks + 1, list[Span]()
+        if not self._scope.needs_point:
+            first_depth = max(first_depth, self.chunks)
+        for chunks, longer in zip(SPANS, (*SPANS[1:], stop + 1), strict=True):
+            start = max(stop // longer - 1, 0) * longer
+            spans += _split(start, stop, chunks)
+            stop = start
+        # Version 1 marked only single chunks. Its system prompts' points lie near the start.
+        spans += _split(0, min(FAN_OUT, self.chunks + 1), 1)
+        return [(d, n) for d, n in dict.fromkeys(spans) if d + n > first_depth]
 
-    async def _spell(self, chain: Sequence[Key], depths: Sequence[int]) -> None:
-        """Walk down the tries at `depths`, one digit a round."""
-        chunk_tokens = self._scope.chunk_tokens
-        level = {RecordId(chain[depth], ANY_POINT): depth for depth in depths}
-        while below := {
-            child: depth
-            for top, depth in level.items()
-            for child in markers_below(top, chunk_tokens)
-        }:
-            await self._ask(list(below))
-            level = {marker: depth for marker, depth in below.items() if self._known[marker]}
-        self.positions = [depth * chunk_tokens + spelled(marker) for marker, depth in level.items()]
+    def _has(self, chunk: Key, span: int) -> bool:
+        return self._known[span_marker(chunk, span)]
 
-    async def _ask(self, ids: Sequence[RecordId]) -> None:
-        unknown = [id for id in ids if id not in self._known]
-        for start in range(0, len(unknown), _IDS_PER_ASK):
-            batch = unknown[start : start + _IDS_PER_ASK]
-            self._known.update(zip(batch, await self._tier.exists(batch), strict=True))
+    async def _ask(self, ids: Iterable[RecordId]) -> None:
+        self._known |= await self._questions.ask([id for id in ids if id not in self._known])
 
-    def _has(self, key: Key, labels: Sequence[str]) -> bool:
-        return all(self._known[RecordId(key, label)] for label in labels)
+
+def _split(start: int, stop: int, chunks: int) -> Iterator[Span]:
+    return ((depth, chunks) for depth in reversed(range(start, stop, chunks)))
+
+
+def _markers(chain: Sequence[Key], spans: Iterable[Span]) -> list[RecordId]:
+    return [span_marker(chain[depth], chunks) for depth, chunks in spans]

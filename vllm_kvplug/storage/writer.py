@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Container
 
 from vllm_kvplug.backoff import Backoff
 from vllm_kvplug.shm.index import Entry
@@ -23,14 +23,20 @@ _RECHECK_S = 60.0
 
 
 class Writer:
-    """Pins only the batch that it is writing. An entry that is evicted while queued is dropped.
+    """Pins only its latest batch. An entry that is evicted while queued is dropped.
 
     An entry is useless without its ancestors, so they are queued before it, unless they were in the
     last minute. That refills holes in the tier, and keeps a busy prefix recently used there.
     """
 
-    def __init__(self, pool: Pool, tier: AsyncTier, marker_extent: tuple[int, int]) -> None:
-        self._tier = tier
+    def __init__(
+        self,
+        pool: Pool,
+        tier: AsyncTier,
+        marker_extent: tuple[int, int],
+        delivered: Container[Entry],
+    ) -> None:
+        self._tier, self._delivered = tier, delivered
         self.idle = asyncio.Event()
         """Set while there is nothing to write, or the tier will not take it."""
         self.idle.set()
@@ -40,6 +46,7 @@ class Writer:
         self._marker_extent = marker_extent
         self._queue: OrderedDict[Entry, None] = OrderedDict()
         self._batch: list[Entry] = []
+        self._pin = Lease(pool)
         self._seen: set[Entry] = set()
         self._seen_since = time.monotonic()
         self._refusals = Backoff()
@@ -56,6 +63,9 @@ class Writer:
             return
         if time.monotonic() - self._seen_since > _RECHECK_S:
             self._seen, self._seen_since = set(), time.monotonic()
+        if entry in self._delivered and not entry.point:  # A point may lack newer markers.
+            self._seen.add(entry)
+            return
         lineage = [entry]
         while (up := lineage[-1].parent) and up.parent and not up.missing and up not in self._seen:
             lineage.append(up)
@@ -82,9 +92,11 @@ class Writer:
                 warn_once(self._refusals, self._tier.name, fault)
                 await self._idle_until(asyncio.sleep(self._refusals.take_delay_s()))
         self._draining = False
+        self._pin.release()
         self.idle.set()
 
     async def _idle_until(self, until: Awaitable[object]) -> None:
+        self._pin.release()
         self.idle.set()
         await until
         self.idle.clear()
@@ -96,7 +108,9 @@ class Writer:
             self._batch.append(entry)
             room_bytes -= entry.size_bytes
         records = [record for entry in self._batch for record in records_of(entry)]
-        pin = Lease.pin(self._pool, self._batch, len(records))
+        # The new pin comes first, so that neither has to walk back to the root.
+        pin, self._pin = self._pin, Lease.pin(self._pool, self._batch, len(records))
+        pin.release()
         ids = dict.fromkeys(id for entry in self._batch for id in markers_of(entry))
         written = await self._tier.write(
             records, [Record(id, (self._marker_extent,)) for id in ids]
@@ -111,5 +125,4 @@ class Writer:
             self._tier.stats.dropped_writes += len(self._batch)
             self._seen.clear()
         self._batch.clear()
-        pin.release()
         return written

@@ -11,6 +11,8 @@ class Req(Protocol):
     full_untruncated_fill_ids: Sequence[int]
     last_node: int
     prefix_len: int
+    cached_tokens: int
+    time_stats: Any
     extend_end: int | None
     bidir_prefix_len: int
     mamba_branching_seqlen: int | None

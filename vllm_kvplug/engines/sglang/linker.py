@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
@@ -23,7 +24,7 @@ from vllm_kvplug.engines.sglang import compat
 from vllm_kvplug.engines.sglang.caches import POOL_NAMES, read_caches
 from vllm_kvplug.engines.sglang.config import reads_prompt_positions, refuse_unsupported
 from vllm_kvplug.engines.sglang.deployment import deploy
-from vllm_kvplug.engines.sglang.interfaces import PoolTransfer, RadixCache
+from vllm_kvplug.engines.sglang.interfaces import PoolTransfer, RadixCache, Req
 from vllm_kvplug.engines.sglang.lookups import RankLookup, agree
 from vllm_kvplug.engines.sglang.namespace import Namespace
 from vllm_kvplug.engines.sglang.nodes import NodeStore, path_hashes
@@ -85,6 +86,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         self._context = SchedulerContext(schema, self._points.chooser, pools)
         self._lookups = LookupThread(pools) if is_first_on_host else None
         self._mover = Mover(settings, schema, scope, held, copier, counts_hits=is_first_on_host)
+        self._timed = WeakSet[Req]()
         self._running: set[Future[Any]] = set()
         self._offloads: deque[tuple[Future[bool], NodeStore]] = deque()
         if schema.geometry.needs_point:
@@ -140,6 +142,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         node = NodeStore(self._schema, self._cache, compat.NODE.get())
         points: Points = {}
         if (request := compat.INSERTING_REQUEST.get()) is not None:
+            self._time_prefill(request)
             points = self._points.take_within(request, node.end)
             if node.is_leaf and not self.publishes_inserted_kv:
                 points |= self._points.take_at(request, node.end)
@@ -155,6 +158,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         return self._store(node, points) if points else None
 
     def num_completed_offloads(self) -> int:
+        self._mover.shed_stores()
         unfinished = (index for index, (job, _) in enumerate(self._offloads) if not job.done())
         return next(unfinished, len(self._offloads))
 
@@ -190,6 +194,14 @@ class KVPlugLinker(UnifiedCacheLinker):
     def cancel_queued_load(self, rid: str) -> bool:
         return False
 
+    def _time_prefill(self, request: Req) -> None:
+        if (times := request.time_stats).forward_entry_time and request not in self._timed:
+            seconds = times.prefill_finished_time - times.forward_entry_time
+            tokens = len(request.origin_input_ids) - request.cached_tokens
+            if seconds > 0:
+                self._timed.add(request)
+                self._context.prefill_rate.record(tokens, seconds)
+
     def _load(
         self, chain: PageChain, tokens: range, transfers: Sequence[PoolTransfer]
     ) -> Future[bool]:
@@ -203,7 +215,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         point = None
         if geometry.has_point_at(position):
             # The pool pins a point by its key, and knows its kind.
-            point = self._schema.point(chain.point_key(position), position, PointKind.BOUNDARY)
+            point = self._schema.point(chain, position, PointKind.BOUNDARY)
         tables = PageTables(geometry, position, slots, self.record_transfer_ready)
         return self._outcome(self._mover.load(LoadJob(chain.keys(position), point, tokens, tables)))
 

@@ -48,7 +48,7 @@ class NodeStore:
         snapshots = []
         for position, kind in points.items():
             if slots := self._slots(full, position):
-                point = self._schema.point(chain.point_key(position), position, kind)
+                point = self._schema.point(chain, position, kind)
                 snapshots.append(
                     Snapshot(point, PageTables(geometry, position, slots, record_ready))
                 )

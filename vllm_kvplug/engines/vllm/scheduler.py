@@ -80,6 +80,8 @@ class ConnectorScheduler:
         self.requests: dict[str, _VllmRequestState] = {}
         self._prefilling: dict[str, _VllmRequestState] = {}
         """The requests that have blocks and are not yet decoding."""
+        self._sampling: list[_VllmRequestState] = []
+        """The requests whose last prefill step is still running."""
         self._with_hits: list[RequestState] = []
         """The requests for which this step has offered vLLM a load."""
         self._step = StepMetadata(deployment=deployment)
@@ -122,6 +124,7 @@ class ConnectorScheduler:
     def end_step(self, output: SchedulerOutput) -> StepMetadata:
         # Only prefills are visited: decoding costs nothing here, and is stored when it ends.
         scheduled = output.num_scheduled_tokens
+        self._time_prefills()
         for request_id in [each for each in self._prefilling if each in scheduled]:
             self._prefill_step(self._prefilling[request_id], output)
         while self._with_hits:
@@ -145,6 +148,7 @@ class ConnectorScheduler:
 
     def finish(self, request: VllmRequest, tables: Tables) -> None:
         self._prefilling.pop(request.request_id, None)
+        self._time_prefills()
         if state := self.requests.pop(request.request_id, None):
             if state.may_store and state.preemptions == request.num_preemptions:
                 self._submit(request, self._replies.at_end(request, state, tables))
@@ -201,12 +205,22 @@ class ConnectorScheduler:
             state.may_store = state.may_store and self._is_fresh(state, start, output)
         state.schedule_prefill_step(step)
         if state.status is RequestStatus.DECODING:
-            del self._prefilling[request.request_id]
+            self._sampling.append(self._prefilling.pop(request.request_id))
         if state.may_store:
             blocks = output.kv_connector_block_state
             checkpoints = blocks.boundary_state_offloads.get(request.request_id, ())
             tables = blocks.get_block_ids(request.request_id)
             self._submit(request, self._prefills.after_step(state, step, tables, checkpoints))
+
+    def _time_prefills(self) -> None:
+        running, self._sampling = self._sampling, []
+        for state in running:
+            if state.status is not RequestStatus.DECODING:
+                continue
+            if state.request.num_tokens > state.prefill_tokens:
+                state.first_token_sampled()
+            else:
+                self._sampling.append(state)
 
     def _is_fresh(self, state: _VllmRequestState, start: int, output: SchedulerOutput) -> bool:
         """Whether the KV before `start` is known to match the request's keys."""

@@ -82,6 +82,8 @@ class ConnectorWorker:
         return self._take("load", self._loads)
 
     def take_metadata(self) -> WorkerMetadata | None:
+        if self._stores:
+            self._mover.shed_stores()
         stores = self._take("store", self._stores)
         answers = self._relay.poll_all() if self._relay else []
         results, self._results = self._results, []

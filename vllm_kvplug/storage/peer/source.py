@@ -1,6 +1,7 @@
 """Serves the pool to peers, as if it were a tier: records and markers come from the index."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from functools import cache
@@ -12,8 +13,7 @@ from vllm_kvplug.shm.leases import Lease
 from vllm_kvplug.shm.memory import PoolMemory
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.slots import record_extents
-from vllm_kvplug.storage.entry_records import labels_of
-from vllm_kvplug.storage.markers import point_markers
+from vllm_kvplug.storage.entry_records import labels_of, markers_leading_to
 from vllm_kvplug.storage.peer.listener import Listener
 from vllm_kvplug.storage.record import seal
 from vllm_kvplug.storage.tier import Record, RecordId
@@ -37,11 +37,16 @@ class PoolSource:
         self.memory, self._pool = memory, pool
         self._loop = asyncio.get_running_loop()
         self._sealed_offsets: set[int] = set()
+        self._markers = Counter[RecordId]()
+        """How many resident points each marker leads to."""
+        pool.on_resident.append(lambda entry: self._markers.update(markers_leading_to(entry)))
         pool.on_evicted.append(self._forget)
 
     def exists(self, ids: Sequence[RecordId]) -> list[bool]:
         labels_under = cache(self._labels_under)
-        return self._on_loop(lambda: [id.label in labels_under(id.key) for id in ids])
+        return self._on_loop(
+            lambda: [id in self._markers or id.label in labels_under(id.key) for id in ids]
+        )
 
     @contextmanager
     def pinned(self, ids: Sequence[RecordId]) -> Iterator[list[Record | None]]:
@@ -75,16 +80,13 @@ class PoolSource:
         return None
 
     def _forget(self, entry: Entry) -> None:
+        for marker in markers_leading_to(entry):
+            self._markers[marker] -= 1
+            if self._markers[marker] <= 0:
+                del self._markers[marker]
         self._sealed_offsets.difference_update(
             record_extents(slot)[0][0] for slot in entry.slots if slot
         )
 
     def _labels_under(self, key: Key) -> set[str]:
-        """Those of the records and markers that a tier would hold under this key."""
-        labels = set()
-        for entry in self._pool.resident_entries(key):
-            labels.update(labels_of(entry))
-            for position in entry.positions or ():
-                markers = point_markers(key, position, entry.tree.scope.chunk_tokens)
-                labels.update(marker.label for marker in markers)
-        return labels
+        return {label for entry in self._pool.resident_entries(key) for label in labels_of(entry)}

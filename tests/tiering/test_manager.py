@@ -8,40 +8,17 @@ from unittest.mock import Mock
 import pytest
 from xxhash import xxh3_64_digest
 
-from tests.support.conversations import CHUNK_TOKENS, prompt, scope_of
-from tests.support.dict_tier import DictTier, TieredPool
+from tests.support.conversations import CHUNK_TOKENS, POINTS, TOKENS, prompt, scope_of
+from tests.support.dict_tier import DictTier
 from tests.support.pools import wait_until
 from vllm_kvplug.backoff import Backoff
 from vllm_kvplug.prefix.entries import PointKind
-from vllm_kvplug.prefix.queries import Fetch, Match
+from vllm_kvplug.prefix.queries import Fetch
 from vllm_kvplug.rpc.protocol import Commit, Reserve
-from vllm_kvplug.storage import async_tier, loader, writer
+from vllm_kvplug.storage import async_tier, load, writer
 from vllm_kvplug.storage.tier import RecordId
 
-TOKENS = prompt("conversation", 3000)
-POINTS = {640: PointKind.BRANCH, 1920: PointKind.BOUNDARY, 2777: PointKind.END}
 DENSE = scope_of(needs_point=False)
-
-
-@pytest.fixture
-def pool_on():
-    pools = []
-    yield lambda *tiers, **options: pools.append(TieredPool(*tiers, **options)) or pools[-1]
-    for pool in pools:
-        pool.close()
-
-
-@pytest.fixture
-def filled(pool_on):
-    """A new tier over what another pool has written."""
-
-    def fill(tokens=TOKENS, points=POINTS, scope=None, name="dict", stored=None):
-        pool = pool_on(tier := DictTier(stored=stored))
-        pool.talker(scope).store(tokens, points)
-        pool.drain()
-        return DictTier(name, tier.stored)
-
-    return fill
 
 
 def chunk_id(pool, depth, label="attention 1"):
@@ -55,9 +32,10 @@ def flip_a_bit(tier, id):
 @pytest.mark.parametrize("chunk_bytes", [20_000, 0])
 def test_points_are_found_at_any_token(pool_on, filled, chunk_bytes):
     scope = scope_of(chunk_bytes)
-    positions = [1, 15, 16, 255, 256, 319, 320, *random.Random(0).sample(range(321, 3000), 12)]
-    talker = pool_on(filled(TOKENS, dict.fromkeys(positions, PointKind.END), scope)).talker(scope)
+    positions = [18, 19, 255, 256, 319, 320, *random.Random(0).sample(range(321, 3000), 12)]
+    stored = filled(TOKENS, dict.fromkeys(positions, PointKind.END), scope).stored
     for position in sorted(positions):
+        talker = pool_on(DictTier(stored=stored), size_bytes=1 << 20).talker(scope)
         assert talker.resume(TOKENS[:position] + prompt("next turn", 50)) == position
 
 
@@ -84,16 +62,16 @@ def test_each_host_finds_and_reads_only_its_own_parts(pool_on, filled):
 
 def test_a_cold_lookup_is_one_small_round(pool_on, filled):
     assert pool_on(tier := filled()).talker().resume(prompt("cold", 100_000)) == 0
-    assert [(method, len(ids)) for method, ids in tier.calls] == [("exists", 3)]
+    assert [(method, len(ids)) for method, ids in tier.calls] == [("exists", 11)]
 
 
 def test_a_long_conversation_costs_few_rounds(pool_on, filled):
     scope, tokens = scope_of(chunk_bytes=100), prompt("long", 100_000)
     tier = filled(tokens, dict.fromkeys(range(999, 100_000, 1000), PointKind.END), scope)
     talker = pool_on(tier).talker(scope)
-    assert 99_999 in talker.call(Match(talker.chain(tokens).keys(100_000), 60)).positions
-    assert len(tier.calls) <= 9
-    assert tier.counts("exists").total() < 4 * 100_000 // CHUNK_TOKENS
+    assert talker.resume(tokens) == 99_999
+    assert sum(method == "exists" for method, _ in tier.calls) <= 6
+    assert tier.counts("exists").total() < 300
 
 
 def test_a_damaged_record_ends_the_hit_and_is_written_again(pool_on, filled):
@@ -133,9 +111,7 @@ def test_requests_for_the_same_entries_share_one_read(pool_on, filled):
     with ThreadPoolExecutor(3) as threads:
         turns = [threads.submit(pool.talker().resume, TOKENS) for _ in range(3)]
         (tree,) = pool.pool.trees.values()
-        wait_until(
-            lambda: tree.sessions == 9 and tier.counts("get")
-        )  # Of talkers, fetches and loads.
+        wait_until(lambda: tree.sessions == 7 and tier.counts("get"))  # Talkers, fetches, one load.
         tier.open["get"].set()
         assert [turn.result() for turn in turns] == [2777] * 3
     assert set(tier.counts("get").values()) == {1}
@@ -158,7 +134,7 @@ def test_a_late_read_keeps_its_slots_and_serves_the_next_request(pool_on, filled
 
 
 def test_a_chain_larger_than_the_pool_gives_the_prefix_that_fits(pool_on, filled, monkeypatch):
-    monkeypatch.setattr(loader, "BATCH_BYTES", 100_000)
+    monkeypatch.setattr(load, "BATCH_BYTES", 100_000)
     tokens = prompt("long", 20_000)
     pool = pool_on(filled(tokens, {}, DENSE), size_bytes=1 << 20)
     assert pool.talker(DENSE).resume(tokens) == 21 * CHUNK_TOKENS
@@ -319,7 +295,7 @@ def test_stuck_writes_hold_up_neither_stores_nor_loads(pool_on, filled, monkeypa
 
 
 def test_no_byte_is_wrong_under_churn_and_damage(pool_on, monkeypatch):
-    monkeypatch.setattr(loader, "BATCH_BYTES", 100_000)
+    monkeypatch.setattr(load, "BATCH_BYTES", 100_000)
     pool, chance = pool_on(tier := DictTier(), size_bytes=1 << 20), random.Random(1)
     talker, from_tier = pool.talker(), 0
     for _ in range(40):
