@@ -13,12 +13,12 @@ echo "Installing LMCache for the CPU..."
 # LMCache asks for CUDA packages that it does not use on a CPU, so its other needs go in by name.
 uv_install .venv-lmcache --no-deps "$lmcache"
 .venv-lmcache/bin/python scripts/requirements_of.py lmcache | grep -Ev '^(cuda|cufile|cupy)' \
-  | uv_install .venv-lmcache --requirements - --editable . boto3
+  | uv_install .venv-lmcache --requirements - --editable . boto3 valkey-glide-sync
 
 # The same LMCache beside vLLM, for the tests' own process and the benchmarks. Its pins on numpy,
 # protobuf and opentelemetry are left out, so nothing that vLLM uses changes.
 uv_install .venv --no-deps "$lmcache" aiofile aiofiles awscrt caio nvtx redis sortedcontainers
-uv_install .venv boto3
+uv_install .venv boto3 valkey-glide-sync
 
 if ! command -v redis-server > /dev/null && [ "$(id -u)" = 0 ] && command -v apt-get > /dev/null
 then

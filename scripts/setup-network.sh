@@ -9,6 +9,11 @@ echo "Installing DLSlime, Mooncake and NIXL..."
 .venv/bin/uv pip install --quiet --python .venv --no-deps nixl==1.5.2 nixl-cu12==1.5.2
 .venv/bin/uv pip install --quiet --python .venv --editable ".[rdma,mooncake]"
 
+if [ ! -x .venv-etcd/bin/etcd ] && command -v micromamba > /dev/null; then
+  echo "Installing etcd, for Mooncake's high availability..."
+  micromamba create --quiet --yes --prefix "$PWD/.venv-etcd" --channel conda-forge etcd
+fi
+
 packages=(libcurl4 libibverbs1 libnuma1 ibverbs-providers iproute2
   busybox-static cpio kmod qemu-system-x86)
 if dpkg --status "${packages[@]}" > /dev/null 2>&1; then

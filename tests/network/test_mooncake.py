@@ -3,12 +3,13 @@
 import contextlib
 import os
 import signal
+import subprocess
 import time
 
 import pytest
 
 from tests.network.processes import children, state
-from tests.support.clusters import loopback_namespace, mooncake_master
+from tests.support.clusters import etcd_server, loopback_namespace, master_command, mooncake_master
 from tests.support.pools import PoolProcess, free_port, wait_until
 from vllm_kvplug.errors import TierError
 
@@ -111,3 +112,35 @@ def test_a_killed_pool_leaves_no_driver(url):
         assert len(drivers) == 2
         pool.kill()
         wait_until(lambda: set(map(state, drivers)) == {"Z"})
+
+
+def test_a_put_that_was_cut_short_is_stored_by_its_retry(url, shelf, connect):
+    tier = connect(f"{url}?segment_size=32MiB")
+    *_, lender = children(os.getpid())
+    record = shelf.sealed("a", 1_000_000, pieces=3)
+    os.kill(lender, signal.SIGSTOP)
+    wait_until(lambda: state(lender) == "T")
+    with pytest.raises(TierError):
+        tier.put([record], 1)
+    os.kill(lender, signal.SIGCONT)
+    assert tier.put([record], WAIT_S) == [True]
+    assert read_back(tier, shelf, record)
+
+
+def test_a_standby_master_takes_over(shelf, connect, tmp_path):
+    def round_trip():
+        record = shelf.sealed(time.time_ns(), 1000)
+        with contextlib.suppress(TierError):
+            return tier.put([record], 1) == [True] and read_back(tier, shelf, record)
+
+    with loopback_namespace(), etcd_server(tmp_path) as etcd:
+        flags = ("--enable_ha=true", f"--etcd_endpoints={etcd}")
+        standby = [*master_command(free_port()), *flags]
+        with contextlib.ExitStack() as stack:
+            with mooncake_master(None, *flags):
+                tier = connect(f"mooncake://?etcd=127.0.0.1:1,{etcd}&segment_size=16MiB")
+                wait_until(round_trip)
+                stack.callback(stack.enter_context(subprocess.Popen(standby)).kill)
+            assert not round_trip()
+            wait_until(round_trip)
+            tier.close()

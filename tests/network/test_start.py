@@ -100,6 +100,8 @@ def test_a_bare_address_serves_tcp_on_a_host_without_rdma(add_port, source, conn
         ("tcp://127.0.0.1:1?device=mlx5_0", "no options"),
         ("rdma://127.0.0.1:1?gid=3", "device, port, link"),
         ("mooncake://127.0.0.1", "HOST:PORT"),
+        ("mooncake://?etcd=127.0.0.1", "HOST:PORT"),
+        ("mooncake://127.0.0.1:1?etcd=127.0.0.1:2", "not both"),
         ("mooncake://127.0.0.1:1?protocol=efa", "protocol=tcp or protocol=rdma"),
         ("mooncake://127.0.0.1:1?device=mlx5_0", "only with protocol=rdma"),
         ("mooncake://127.0.0.1:1?replicas=0", "1 to 16"),

@@ -4,14 +4,19 @@ import os
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
+import threading
 import time
 from contextlib import closing
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPSConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from tests.support.pools import free_port
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT_S = 30
@@ -157,6 +162,76 @@ class Redis(Server):
             client.set(name, edit(client.get(name)))
 
 
+class RedisDatabase(Redis):
+    """A database other than 0, which takes LMCache's Valkey adapter."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.spec += "/3"
+
+
+class RedisTls(Redis):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.authority = make_certificates(folder / "certs")
+        self.spec = f"lmcache+rediss://127.0.0.1:{self.port}"
+
+    def env(self):
+        return super().env() | {"SSL_CERT_FILE": str(self.authority)}
+
+    def command(self):
+        files = "--tls-cert-file certs/public.crt --tls-key-file certs/private.key"
+        tls = f"--port 0 --tls-port {self.port} --tls-auth-clients no {files}"
+        return [*super().command(), *tls.split()]
+
+
+class ClusterNode(Redis):
+    def command(self):
+        self.bus_port = free_port()
+        return [
+            *super().command(),
+            "--cluster-enabled",
+            "yes",
+            "--cluster-port",
+            str(self.bus_port),
+        ]
+
+
+class RedisCluster(Backend):
+    """Two masters, each with half of the hash slots. The URL names only the first."""
+
+    def __init__(self, folder):
+        self.nodes = [ClusterNode(folder / name) for name in ("first", "second")]
+        self.spec, self.env = self.nodes[0].spec, self.nodes[0].env
+
+    def start(self):
+        first = self.nodes[0]
+        for node, slots in zip(self.nodes, [(0, 8191), (8192, 16383)], strict=True):
+            node.folder.mkdir()
+            node.start()
+            node.client().execute_command("CLUSTER ADDSLOTSRANGE", *slots)
+            node.client().execute_command("CLUSTER MEET 127.0.0.1", first.port, first.bus_port)
+        for client in (node.client() for node in self.nodes):
+            eventually(lambda client=client: client.cluster("INFO")["cluster_state"] == "ok")
+
+    def kill(self):
+        for node in self.nodes:
+            node.kill()
+
+
+def make_certificates(folder):
+    """Write `public.crt` and `private.key` for 127.0.0.1. Returns their CA's certificate."""
+    folder.mkdir()
+    request = "openssl req -x509 -nodes -days 1 -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+    for options in (
+        "-subj /CN=ca -keyout ca.key -out ca.crt",
+        "-subj /CN=server -keyout private.key -out public.crt -CA ca.crt -CAkey ca.key"
+        " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+    ):
+        subprocess.run(f"{request} {options}".split(), cwd=folder, check=True, capture_output=True)
+    return folder / "ca.crt"
+
+
 class S3(Server):
     password = "dummy-s3-secret"
     minio = ROOT / ".venv-s3/bin/minio"
@@ -203,7 +278,48 @@ class S3(Server):
             place = {"Bucket": "bucket", "Key": listed["Key"]}
             client.put_object(**place, Body=edit(client.get_object(**place)["Body"].read()))
 
+    def connect(self):
+        return HTTPConnection("127.0.0.1", self.port)
+
     def _is_ready(self):
-        with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+        with closing(self.connect()) as connection:
             connection.request("GET", "/minio/health/cluster")
             return connection.getresponse().status == 200
+
+
+class S3Tls(S3):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.authority = make_certificates(folder / "certs")
+        self.spec = self.spec.replace("http:", "https:")
+
+    def connect(self):
+        trust = ssl.create_default_context(cafile=self.authority)
+        return HTTPSConnection("127.0.0.1", self.port, context=trust)
+
+
+class S3Errors(S3):
+    """A mock that answers every request with `error`: a status, and S3's code for it."""
+
+    def start(self):
+        self.error = 404, "NoSuchKey"
+        backend = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def answer(self):
+                status, code = backend.error
+                body = f"<Error><Code>{code}</Code></Error>".encode()
+                self.send_response(status)
+                self.send_header("Content-Length", str(len(body)))
+                self.send_header("Connection", "close")
+                self.end_headers()
+                self.wfile.write(body if self.command == "GET" else b"")
+
+            do_GET = do_HEAD = answer
+
+        self.server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        threading.Thread(target=self.server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def kill(self):
+        self.server.shutdown()
+        self.server.server_close()

@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.storage.backends import S3, TIMEOUT_S, Backend, Disk, Redis, Table, eventually
+from tests.storage.backends import S3, TIMEOUT_S, Backend, Disk, Redis, RedisTls, Table, eventually
 from tests.storage.network_backends import Mooncake, Peer
 from tests.support.records import record_id
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.storage.record import Verdict, check
 from vllm_kvplug.storage.tier import Record
 
-BACKENDS = [Disk, Table, Redis, S3, Peer, Mooncake]
+BACKENDS = [Disk, Table, Redis, RedisTls, S3, Peer, Mooncake]
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,9 @@
 """The disk tier's size limit and privacy."""
 
 import os
+import subprocess
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -52,6 +54,7 @@ def test_a_record_over_the_limit_evicts_nothing(backend, shelf, open_on_shelf):
     tier = open_on_shelf(f"{backend.spec}?size=1MiB")
     kept = put_each(tier, shelf, range(3))
     assert tier.put([shelf.sealed("huge", LIMIT_BYTES)], TIMEOUT_S) == [False]
+    assert "size" in tier.refusal
     assert tier.exists(kept, TIMEOUT_S) == [True] * 3
 
 
@@ -78,6 +81,7 @@ def test_a_full_disk_refuses_writes_then_makes_do(backend, shelf, open_on_shelf)
         tier = open_on_shelf(f"{backend.spec}?size=1TiB")
         (filler := backend.folder / "filler").write_bytes(bytes(LIMIT_BYTES))
         assert tier.put([shelf.sealed("no room", 50_000)], TIMEOUT_S) == [False]
+        assert "disk is full" in tier.refusal
         os.truncate(filler, LIMIT_BYTES // 2)
         assert tier.exists(put_each(tier, shelf, range(30))[-1:], TIMEOUT_S) == [True]
 
@@ -97,3 +101,27 @@ def test_a_write_that_a_kill_cut_short_is_absent_and_can_be_made_again(backend, 
     assert tier.exists([record.id], TIMEOUT_S) == [False]
     assert tier.put([record], TIMEOUT_S) == [True]
     assert path.read_bytes() == shelf.read(record)
+
+
+def test_pools_that_write_the_same_records_at_once_lose_none(backend, shelf, open_on_shelf):
+    tiers = [open_on_shelf(backend.spec) for _ in range(2)]
+    records = [shelf.sealed(n, 1 << 20) for n in range(48)]
+    with ThreadPoolExecutor(2) as threads:
+        for batch in (records[start : start + 6] for start in range(0, 48, 6)):
+            puts = [threads.submit(tier.put, batch, TIMEOUT_S) for tier in tiers]
+            assert [put.result() for put in puts] == [[True] * 6] * 2
+    assert {path.read_bytes() for path in backend.files()} == set(map(shelf.read, records))
+
+
+def test_a_disk_that_turns_read_only_still_serves(backend, shelf, open_on_shelf, monkeypatch):
+    with small_disk(backend.folder, LIMIT_BYTES):
+        tier = open_on_shelf(backend.spec)
+        kept, later = shelf.sealed("kept", 50_000), shelf.sealed("later", 50_000)
+        tier.put([kept], TIMEOUT_S)
+        subprocess.run(["mount", "-o", "remount,ro", backend.folder], check=True)
+        monkeypatch.setattr("vllm_kvplug.storage.lmcache.adapter._MAX_AGE_S", 0)
+        assert tier.exists([kept.id, later.id], TIMEOUT_S) == [True, False]
+        assert tier.put([later], TIMEOUT_S) == [False]
+        assert tier.refusal == "Read-only file system"
+        assert tier.get([place := shelf.blank(kept)], TIMEOUT_S) == [True]
+        assert shelf.read(place) == shelf.read(kept)

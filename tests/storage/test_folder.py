@@ -70,3 +70,21 @@ def test_a_slow_sweep_holds_up_no_write_that_has_room(tmp_path, monkeypatch):
     go_on.set()
     assert granted == [True] * 99 + [False] * 6
     assert write(folder, "last")
+
+
+def test_a_tenth_of_the_limit_can_be_written_during_the_first_scan(tmp_path, monkeypatch):
+    scandir, go_on = os.scandir, threading.Event()
+    monkeypatch.setattr(os, "scandir", lambda path: go_on.wait() and scandir(path))
+    monkeypatch.setattr(folders, "_FIRST_SWEEP_WAIT_S", 0, raising=False)
+    folder = Folder(tmp_path, 1000 * 4096)
+    granted = [write(folder, name, timeout_s=0) for name in range(105)]
+    go_on.set()
+    assert granted == [True] * 100 + [False] * 5
+    assert write(folder, "last")
+
+
+def test_a_dead_pools_unfinished_files_are_evicted(tmp_path):
+    (tmp_path / "tmp-dead").mkdir()
+    (unfinished := tmp_path / "tmp-dead/record").write_bytes(bytes(LIMIT_BYTES))
+    Folder(tmp_path, LIMIT_BYTES).close()
+    assert not unfinished.exists()

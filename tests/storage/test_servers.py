@@ -1,15 +1,30 @@
 """What only Redis and S3 need: logins, a server that is full, and objects that expire."""
 
+import os
+
 import pytest
 
-from tests.storage.backends import S3, TIMEOUT_S, Redis
+from tests.storage.backends import (
+    S3,
+    TIMEOUT_S,
+    Redis,
+    RedisCluster,
+    RedisDatabase,
+    RedisTls,
+    S3Errors,
+    S3Tls,
+)
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.record import record_name
 
 pytestmark = pytest.mark.slow
 
-on_redis = pytest.mark.parametrize("backend", [Redis], indirect=True)
-on_s3 = pytest.mark.parametrize("backend", [S3], indirect=True)
+
+def on(*backends):
+    return pytest.mark.parametrize("backend", backends, indirect=True)
+
+
+on_redis, on_s3 = on(Redis), on(S3)
 
 
 def read_back(tier, shelf, record):
@@ -35,11 +50,12 @@ def test_a_table_reaches_the_same_records_as_a_url(backend, tier, shelf, open_on
     assert "me" in {client["user"] for client in backend.client().client_list()}
 
 
-@on_redis
+@on(Redis, RedisDatabase)
 def test_a_full_redis_refuses_writes_and_still_serves(backend, tier, shelf):
     tier.put([kept := shelf.sealed("kept", 5000)], TIMEOUT_S)
     backend.client().config_set("maxmemory", 1)
     assert tier.put([later := shelf.sealed("later", 5000)], TIMEOUT_S) == [False]
+    assert "maxmemory" in tier.refusal
     assert read_back(tier, shelf, kept)
     backend.client().config_set("maxmemory", 0)
     assert tier.put([later], TIMEOUT_S) == [True]
@@ -55,6 +71,82 @@ def test_redis_counts_a_question_as_a_use(backend, tier, shelf):
     uses = redis.object("freq", name)
     tier.exists([marker.id], TIMEOUT_S)
     assert redis.object("freq", name) == uses + 1
+
+
+@on(RedisDatabase)
+def test_a_redis_url_selects_a_database(backend, tier, shelf, open_on_shelf):
+    tier.put([record := shelf.sealed("a", 5000)], TIMEOUT_S)
+    assert list(backend.client().info("keyspace")) == ["db3"]
+    backend.client().swapdb(0, 3)
+    assert not read_back(tier, shelf, record)
+    assert read_back(open_on_shelf(backend.spec.removesuffix("/3")), shelf, record)
+    with pytest.raises(ConfigError, match="DB index"):
+        open_on_shelf(backend.spec + "99")
+
+
+@on(RedisDatabase)
+def test_a_named_user_logs_in_on_every_connection(backend, shelf, open_on_shelf, monkeypatch):
+    admin = backend.client()
+    admin.execute_command("ACL SETUSER me on >dummy +@all ~kvplug*")
+    monkeypatch.setenv("REDIS_USERNAME", "me")
+    monkeypatch.setenv("REDIS_PASSWORD", "dummy")
+    (tier := open_on_shelf(backend.spec)).put([record := shelf.sealed("a", 5000)], TIMEOUT_S)
+    assert read_back(tier, shelf, record)
+    assert {client["user"] for client in admin.client_list() if client["db"] == "3"} == {"me"}
+
+
+@on(RedisTls)
+def test_a_redis_certificate_must_be_trusted(backend, open_on_shelf, monkeypatch):
+    with pytest.raises(ConfigError, match="mismatch"):
+        open_on_shelf(backend.spec.replace("127.0.0.1", "localhost"))
+    monkeypatch.delenv("SSL_CERT_FILE")
+    with pytest.raises(ConfigError, match="SSL_CERT_FILE"):
+        open_on_shelf(backend.spec)
+
+
+@on(RedisCluster)
+def test_a_redis_cluster_is_found_from_one_node(backend, tier, shelf, open_on_shelf):
+    records = [shelf.sealed(n, 5000 + n) for n in range(16)]
+    ids = [record.id for record in records]
+    assert tier.put(records, TIMEOUT_S) == [True] * 16
+    assert all(0 < node.client().dbsize() < 16 for node in backend.nodes)
+    other = open_on_shelf(backend.nodes[1].spec)
+    assert all(read_back(other, shelf, record) for record in records)
+    other.discard(ids[:8], TIMEOUT_S)
+    assert tier.exists(ids, TIMEOUT_S) == [False] * 8 + [True] * 8
+    with pytest.raises(ConfigError, match="cluster mode"):
+        open_on_shelf(f"{backend.spec}/3")
+    backend.nodes[1].kill()
+    with pytest.raises(TierError):
+        tier.exists(ids, TIMEOUT_S)
+
+
+@on(S3Tls)
+def test_s3_trusts_a_private_ca_only_by_its_bundle(backend, shelf, open_on_shelf, monkeypatch):
+    monkeypatch.delenv("AWS_CA_BUNDLE", raising=False)
+    with pytest.raises(ConfigError, match="AWS_CA_BUNDLE"):
+        open_on_shelf(backend.spec)
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(backend.folder / "missing.pem"))
+    with pytest.raises(ConfigError, match="AWS_CA_BUNDLE"):
+        open_on_shelf(backend.spec)
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(backend.authority))
+    before = os.environ.get("SSL_CERT_FILE")
+    (tier := open_on_shelf(backend.spec)).put([record := shelf.sealed("a", 5000)], 5)
+    assert read_back(tier, shelf, record)
+    assert os.environ.get("SSL_CERT_FILE") == before
+
+
+@on(S3Errors)
+@pytest.mark.parametrize("error", [(400, "ExpiredToken"), (403, "InvalidToken"), (503, "SlowDown")])
+def test_an_s3_error_on_a_lookup_is_named_and_is_no_miss(backend, tier, shelf, monkeypatch, error):
+    ids = [shelf.sealed("a", 1).id]
+    monkeypatch.setattr("vllm_kvplug.storage.lmcache.s3._PROBE_INTERVAL_S", 0, raising=False)
+    assert tier.exists(ids, TIMEOUT_S) == [False]
+    backend.error = error
+    with pytest.raises(TierError, match=error[1]):
+        tier.exists(ids, 0.5)
+    backend.error = 404, "NoSuchKey"
+    assert tier.exists(ids, TIMEOUT_S) == [False]
 
 
 @on_s3

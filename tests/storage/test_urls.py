@@ -76,7 +76,7 @@ def test_lmcache_s_telemetry_stays_off(monkeypatch, open_on_shelf, tmp_path):
         ("lmcache+fs://{tmp}?size=100", "too small"),
         ("lmcache+fs://{tmp}?limit=1GiB", "size"),
         (f"lmcache+redis://127.0.0.1:1?password={SECRET}", "no options"),
-        ("lmcache+redis://127.0.0.1:1/3", "database"),
+        ("lmcache+redis://127.0.0.1:1/three", "database"),
         ("lmcache+s3:///prefix?endpoint=http://127.0.0.1:1", "BUCKET"),
         (f"lmcache+s3://bucket?endpoint=http://me:{SECRET}@127.0.0.1:1", "endpoint"),
         ({"type": "no_such_adapter", "password": SECRET}, "no_such_adapter"),

@@ -16,6 +16,7 @@ from tests.support.conversations import drained
 from tests.support.pools import PoolProcess, free_port, wait_until
 
 SECRET = {"KVPLUG_PEER_SECRET": "dummy-secret-of-the-tests"}
+ETCD = Path(__file__).parents[2] / ".venv-etcd/bin/etcd"
 _CLONE_NEWNET = 0x40000000
 
 
@@ -85,7 +86,7 @@ def master_command(port):
 
 
 @contextmanager
-def mooncake_master(port=None):
+def mooncake_master(port=None, *flags):
     """Its URL. For use in `loopback_namespace`, or in the Soft-RoCE guest."""
     port = port or free_port()
 
@@ -96,10 +97,25 @@ def mooncake_master(port=None):
 
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen(master_command(port), stdout=log, stderr=log) as master,
+        subprocess.Popen([*master_command(port), *flags], stdout=log, stderr=log) as master,
     ):
         try:
             wait_until(listens)
             yield f"mooncake://127.0.0.1:{port}"
         finally:
             master.kill()
+
+
+@contextmanager
+def etcd_server(folder):
+    """Its address. For use in `loopback_namespace`."""
+    if not ETCD.exists():
+        pytest.skip("needs etcd: run scripts/setup-network.sh")
+    address, peers = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    command = [ETCD, "--data-dir", folder, "--listen-peer-urls", f"http://{peers}"]
+    command += [f"--{kind}-client-urls=http://{address}" for kind in ("listen", "advertise")]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as etcd:
+        try:
+            yield address
+        finally:
+            etcd.kill()

@@ -9,7 +9,7 @@ from vllm_kvplug.errors import ConfigError
 TierSpec = str | Mapping[str, Any]
 """A URL, or a table that holds an LMCache adapter's own configuration."""
 
-SCHEMES = ("lmcache+fs", "lmcache+redis", "lmcache+s3", "mooncake", "rdma", "tcp")
+SCHEMES = ("lmcache+fs", "lmcache+redis", "lmcache+rediss", "lmcache+s3", "mooncake", "rdma", "tcp")
 PORT_OPTIONS = ("device", "port", "link")
 """The options that choose an RDMA port."""
 

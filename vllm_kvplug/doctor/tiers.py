@@ -30,6 +30,7 @@ _PEER_FIX = f"Check that the peer runs with `listen` on this port and the same {
 _FIXES = {
     "lmcache+fs": "Check that the folder is this user's, is writable and has room.",
     "lmcache+redis": "Check that Redis runs at this address, has room, and REDIS_PASSWORD.",
+    "lmcache+rediss": "Check that Redis serves TLS at this address, has room, and REDIS_PASSWORD.",
     "lmcache+s3": "Check the endpoint, the bucket, and the AWS credentials and their rights.",
     "mooncake": "Check that the Mooncake master runs at this address, and a member lends memory.",
     "rdma": _PEER_FIX,
@@ -102,7 +103,7 @@ def _round_trip(tier: Tier, memory: PoolMemory, fix: str) -> Finding:
         if not tier.writable:
             return ok("", f"{tier.name} answers a lookup; it cannot be written to")
         if not all(tier.put([written], _CALL_TIMEOUT_S)):
-            raise TierError("it refused a write")
+            raise TierError(f"it refused a write: {tier.refusal}")
         returned = all(tier.exists([id], _CALL_TIMEOUT_S) + tier.get([read], _CALL_TIMEOUT_S))
         tier.discard([id], _CALL_TIMEOUT_S)
         if not returned or check(memory.view, read) is not Verdict.SOUND:

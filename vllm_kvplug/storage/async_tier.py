@@ -55,6 +55,10 @@ class AsyncTier:
         self._no_reads = asyncio.Event()
         self._no_reads.set()
 
+    @property
+    def refusal(self) -> str:
+        return self._tier.refusal
+
     async def exists(self, ids: Sequence[RecordId]) -> list[bool]:
         started_at = time.monotonic()
         found = await self._ask(ids) if self.health.up.is_set() else None

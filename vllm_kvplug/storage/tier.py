@@ -56,6 +56,8 @@ class Tier(ABC):
     name: str
     """For logs and metrics, so it holds no credentials."""
     writable: bool = True
+    refusal: str = "it gave no reason"
+    """Why the last `put` that returned a False did so, for the log."""
 
     @abstractmethod
     def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:

@@ -88,7 +88,7 @@ class Writer:
             if not self._tier.health.up.is_set():
                 await self._idle_until(self._tier.health.up.wait())
             elif self._queue and not await self._write_batch() and self._tier.health.up.is_set():
-                fault = "writes are refused: it may be full, or not writable"
+                fault = f"writes are refused: {self._tier.refusal}"
                 warn_once(self._refusals, self._tier.name, fault)
                 await self._idle_until(asyncio.sleep(self._refusals.take_delay_s()))
         self._draining = False

@@ -32,7 +32,7 @@ def _from_url(url: str, memory: Memory) -> Tier:
             from vllm_kvplug.storage.lmcache.disk import DiskTier
 
             return DiskTier(url, memory)
-        case "lmcache+redis":
+        case "lmcache+redis" | "lmcache+rediss":
             from vllm_kvplug.storage.lmcache.redis import RedisTier
 
             return RedisTier.from_url(url, memory)

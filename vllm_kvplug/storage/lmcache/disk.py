@@ -1,6 +1,7 @@
 """The lmcache+fs:// tier: LMCache's native file adapter, plus a size limit."""
 
 import os
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import compress
@@ -10,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 from vllm_kvplug.config.urls import url_options
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.sizes import parse_size
-from vllm_kvplug.storage.lmcache.folder import Folder, mark_used
+from vllm_kvplug.storage.lmcache.folder import TMP_PREFIX, Folder, mark_used
 from vllm_kvplug.storage.lmcache.tier import AdapterTier
 from vllm_kvplug.storage.record import record_name
 from vllm_kvplug.storage.tier import Memory, Record, RecordId
@@ -34,7 +35,14 @@ class DiskTier(AdapterTier):
             self._folder = Folder(Path(unquote(parts.path)) / "kvplug", limit_bytes)
         except (OSError, ValueError) as error:
             raise ConfigError(f"{name}: {error}") from None
-        table = {"type": "fs_native", "base_path": str(self._folder.path), "num_read_workers": 32}
+        # LMCache names a temporary file after its record, so two pools would write into one.
+        self._tmp = self._folder.path / f"{TMP_PREFIX}{secrets.token_hex(8)}"
+        table = {
+            "type": "fs_native",
+            "base_path": str(self._folder.path),
+            "relative_tmp_dir": self._tmp.name,
+            "num_read_workers": 32,
+        }
         super().__init__(name, table, memory)
 
     def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
@@ -49,18 +57,28 @@ class DiskTier(AdapterTier):
 
     def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
         sizes_bytes = [record.size_bytes for record in records]
-        with _as_tier_error(), self._folder.room_for(sizes_bytes, timeout_s / 2) as granted:
-            if not granted:
-                return [False] * len(records)
-            written = super().put(records, timeout_s)
-            for path in self._paths([record.id for record in records]):
-                with suppress(FileNotFoundError):
-                    os.chmod(path, 0o600)
-        return written
+        try:
+            with self._folder.room_for(sizes_bytes, timeout_s / 2) as granted:
+                if granted:
+                    return self._write(records, timeout_s)
+                self.refusal = self._folder.why_no_room(sizes_bytes)
+        except OSError as error:  # Not a `TierError`: a disk that cannot be written may be read.
+            self.refusal = error.strerror or str(error)
+        return [False] * len(records)
 
     def close(self) -> None:
         super().close()
         self._folder.close()
+        with suppress(OSError):
+            self._tmp.rmdir()
+
+    def _write(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        self._tmp.mkdir(0o700, exist_ok=True)
+        written = super().put(records, timeout_s)
+        for path in self._paths([record.id for record in records]):
+            with suppress(FileNotFoundError):
+                os.chmod(path, 0o600)
+        return written
 
     def _wrong_size(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
         short = set()

@@ -17,8 +17,12 @@ from numpy.typing import NDArray
 MAX_FILES = 4_000_000
 """An ext4 directory's index is full at about twice this many record names."""
 
+TMP_PREFIX = "tmp-"
+"""Starts the name of a subfolder in which one pool writes files before it renames them."""
+
 _BLOCK_BYTES = 4096
 _SWEEPS_TO_EMPTY = 10
+_FIRST_SWEEP_WAIT_S = 1.0
 _CLOSE_TIMEOUT_S = 2.0
 
 Space = NDArray[np.int64]
@@ -33,15 +37,17 @@ class Folder:
         self._limit_bytes = limit_bytes
         self._state = threading.Condition()
         self._sweeping = False
-        self._room = _space_of([])
+        self._make()
+        self._room = self._capacity(_space_of([])) // _SWEEPS_TO_EMPTY
         """The write budget until the next sweep. Only a sweep sees other pools' writes."""
         self._low_watermark = _space_of([])
         self._writing = _space_of([])
         self._uncounted = _space_of([])
         """Writes that overlap the running sweep, whose scan may miss them."""
-        self._make()
         with self._state:
             self._start_sweep(_space_of([]))
+            # Until a longer scan ends, writes go ahead as if a sweep had just made room.
+            self._state.wait_for(lambda: not self._sweeping, _FIRST_SWEEP_WAIT_S)
 
     @contextmanager
     def room_for(self, sizes_bytes: Sequence[int], timeout_s: float) -> Iterator[bool]:
@@ -67,6 +73,12 @@ class Folder:
                 if (self._room < self._low_watermark).any():
                     self._start_sweep(_space_of([]))
 
+    def why_no_room(self, sizes_bytes: Sequence[int]) -> str:
+        needed = _space_of(sizes_bytes)
+        if (needed > self._free()).any():
+            return "the disk is full"
+        return "eviction has fallen behind" if self._sweeping else "the tier's size is too small"
+
     def close(self) -> None:
         with self._state:
             self._state.wait_for(lambda: not self._sweeping, _CLOSE_TIMEOUT_S)
@@ -85,6 +97,12 @@ class Folder:
         # File systems that make inodes on demand report none at all.
         files = min(disk.f_favail, MAX_FILES) if disk.f_files else MAX_FILES
         return np.array([min(disk.f_bavail * disk.f_frsize, 1 << 62), files])
+
+    def _capacity(self, used: Space) -> Space:
+        disk_bytes, disk_files = (used + self._free()).tolist()
+        return np.array(
+            [min(self._limit_bytes or disk_bytes // 2, disk_bytes), min(MAX_FILES, disk_files)]
+        )
 
     def _start_sweep(self, needed: Space) -> None:
         def sweep() -> None:
@@ -106,18 +124,15 @@ class Folder:
     def _sweep(self, needed: Space) -> Space:
         """Free a tenth of the capacity, or `needed` if that is more and fits at all."""
         # Names are not kept, since millions would take gigabytes. A second pass finds them.
-        listing = np.fromiter((file[1:] for file in self._files()), np.dtype((np.int64, 2)))
+        listing = np.fromiter((file[1:] for file in _files(self.path)), np.dtype((np.int64, 2)))
         used_at, sizes_bytes = listing[listing[:, 0].argsort()].T
         used = np.array([sizes_bytes.sum(), len(listing)])
-        disk_bytes, disk_files = (used + self._free()).tolist()
-        capacity = np.array(
-            [min(self._limit_bytes or disk_bytes // 2, disk_bytes), min(MAX_FILES, disk_files)]
-        )
+        capacity = self._capacity(used)
         room = np.maximum(capacity // _SWEEPS_TO_EMPTY, needed * (needed <= capacity).all())
         excess_bytes, excess_files = (used + room - capacity).tolist()
         if max(excess_bytes, excess_files) > 0:
             last = max(int(sizes_bytes.cumsum().searchsorted(excess_bytes)), excess_files - 1)
-            for path, file_used_at, size_bytes in self._files():
+            for path, file_used_at, size_bytes in _files(self.path):
                 if file_used_at <= used_at[last]:
                     with suppress(FileNotFoundError):
                         os.unlink(path)
@@ -127,14 +142,17 @@ class Folder:
         freed: Space = np.minimum(room, capacity - used)
         return freed
 
-    def _files(self) -> Iterator[tuple[str, int, int]]:
-        """Each file's path, last use and size on disk."""
-        with os.scandir(self.path) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    if entry.is_file(follow_symlinks=False):
-                        status = entry.stat()
-                        yield entry.path, status.st_mtime_ns, _on_disk(status.st_size)
+
+def _files(folder: Path | str) -> Iterator[tuple[str, int, int]]:
+    """Each file's path, last use and size on disk, including the pools' unfinished files."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                if entry.is_file(follow_symlinks=False):
+                    status = entry.stat()
+                    yield entry.path, status.st_mtime_ns, _on_disk(status.st_size)
+                elif entry.name.startswith(TMP_PREFIX) and entry.is_dir(follow_symlinks=False):
+                    yield from _files(entry.path)
 
 
 def mark_used(path: str) -> bool:
@@ -143,6 +161,8 @@ def mark_used(path: str) -> bool:
         os.utime(path)
     except FileNotFoundError:
         return False
+    except OSError:  # A read-only disk can still be read.
+        os.stat(path)
     return True
 
 

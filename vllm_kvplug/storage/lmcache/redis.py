@@ -1,11 +1,14 @@
-"""Redis or Valkey, through LMCache's RESP adapter.
+"""Redis or Valkey, through one of two LMCache adapters.
 
-That adapter needs one value size per batch, hangs on a missing key, loses sync with the stream
-after any unexpected reply, and reports a dead server as an empty one. So it only moves payloads,
-and all other commands go through redis-py.
+The RESP adapter reads straight into the pool, but has no TLS, databases or clusters. Those take
+the Valkey adapter, which copies each record. Both report a dead server as an empty one. The RESP
+adapter also needs one value size per batch, hangs on a missing key, and loses sync with the stream
+after any unexpected reply. So they only move payloads, and all other commands go through redis-py.
 """
 
 import os
+import re
+import ssl
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -14,6 +17,7 @@ from urllib.parse import urlsplit
 import redis
 from lmcache.v1.distributed.key_codec import encode_storage_key
 from redis.backoff import NoBackoff
+from redis.exceptions import MovedError
 from redis.retry import Retry
 
 from vllm_kvplug.config.urls import url_options
@@ -21,23 +25,39 @@ from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.lmcache.adapter import Adapter
 from vllm_kvplug.storage.lmcache.tier import QUERY_TIMEOUT_S, AdapterTier, Transfer
 from vllm_kvplug.storage.record import spoil
-from vllm_kvplug.storage.tier import Memory, Record, RecordId
+from vllm_kvplug.storage.tier import PROBE, Memory, Record, RecordId
+
+_SLOT_PROBES = [PROBE._replace(label=str(number)) for number in range(64)]
+"""Never stored. They hash to many slots, so a node of a cluster redirects some of them."""
+_RECORD_TIMEOUT_S = 30.0
 
 
 class RedisTier(AdapterTier):
     revocable = stateless = True
+    _check_health = False
 
     @classmethod
     def from_url(cls, url: str, memory: Memory) -> Self:
         url_options(url)
         parts = urlsplit(url)
-        if not parts.hostname or ":" in parts.hostname or parts.path not in ("", "/", "/0"):
-            raise ConfigError("write lmcache+redis://HOST:PORT, with an IPv4 host and no database")
-        host, port = parts.hostname, parts.port or 6379
+        path = re.fullmatch("/?([0-9]{0,9})", parts.path)
+        if not parts.hostname or ":" in parts.hostname or not path:
+            raise ConfigError(
+                f"write {parts.scheme}://HOST:PORT, with an IPv4 host, then perhaps a database: /3"
+            )
+        host, port, database = parts.hostname, parts.port or 6379, int(path[1] or 0)
+        name = f"{parts.scheme}://{host}:{port}" + (f"/{database}" if database else "")
         table = {"type": "resp", "host": host, "port": port}
-        return cls(f"lmcache+redis://{host}:{port}", table, memory)
+        return cls(name, table, memory, database, tls=parts.scheme == "lmcache+rediss")
 
-    def __init__(self, name: str, table: Mapping[str, Any], memory: Memory) -> None:
+    def __init__(
+        self,
+        name: str,
+        table: Mapping[str, Any],
+        memory: Memory,
+        database: int = 0,
+        tls: bool = False,
+    ) -> None:
         if not table.get("host") or not isinstance(table.get("port"), int):
             raise ConfigError(f"{name} needs a `host` and a `port`")
         login = {
@@ -46,16 +66,17 @@ class RedisTier(AdapterTier):
             or os.environ.get(f"REDIS_{field.upper()}", "")
             for field in ("username", "password")
         }
-        self._redis = redis.Redis(
-            table["host"],
-            table["port"],
-            username=login["username"] or None,
-            password=login["password"] or None,
-            socket_timeout=QUERY_TIMEOUT_S,
-            socket_connect_timeout=QUERY_TIMEOUT_S,
-            retry=Retry(NoBackoff(), 0),
-            protocol=2,
-        )
+        self._database, self._tls = database, tls
+        self._client_options: dict[str, Any] = {
+            **{field: table[field] for field in ("host", "port")},
+            **{field: value or None for field, value in login.items()},
+            "ssl": tls,
+            "socket_timeout": QUERY_TIMEOUT_S,
+            "socket_connect_timeout": QUERY_TIMEOUT_S,
+            "retry": Retry(NoBackoff(), 0),
+            "protocol": 2,
+        }
+        self._redis: Any = redis.Redis(db=database, **self._client_options)
         super().__init__(name, {**table, **login}, memory)
 
     def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
@@ -79,12 +100,42 @@ class RedisTier(AdapterTier):
 
     def _connect(self) -> Adapter:
         try:
-            self._redis.ping()
+            try:
+                self._pipeline("TOUCH", _SLOT_PROBES)
+            except MovedError:
+                self._redis = redis.RedisCluster(
+                    dynamic_startup_nodes=False, **self._client_options
+                )
         except redis.AuthenticationError:
             raise ConfigError("login refused: set REDIS_PASSWORD, and REDIS_USERNAME") from None
-        except redis.RedisError as error:
-            raise TierError(str(error)) from None
-        return super()._connect()
+        except (redis.RedisError, redis.RedisClusterException) as error:
+            if isinstance(error.__context__, ssl.SSLCertVerificationError):
+                raise ConfigError(f"{error} For a private CA, set SSL_CERT_FILE") from None
+            no_such_database = re.search("DB index|SELECT", str(error))
+            raise (ConfigError if no_such_database else TierError)(str(error)) from None
+        cluster = isinstance(self._redis, redis.RedisCluster)
+        if not (cluster or self._tls or self._database):
+            return super()._connect()
+        table = {
+            "type": "valkey",
+            "startup_nodes": "{host}:{port}".format_map(self._table),
+            "cluster_mode": cluster,
+            "tls_enable": self._tls,
+            "database_id": self._database or None,
+            "request_timeout": _RECORD_TIMEOUT_S,
+            "connection_timeout": QUERY_TIMEOUT_S,
+            # LMCache 0.5 passes these two to its client library in the wrong order.
+            "username": self._table["password"],
+            "password": self._table["username"],
+        }
+        return Adapter(table, self._memory)
+
+    def _why_refused(self, record: Record) -> str:
+        try:  # This stores nothing new, but fails as any write would.
+            self._redis.setrange(encode_storage_key(*self._keys([record.id])), 0, "")
+        except (redis.RedisError, redis.RedisClusterException) as error:
+            return self._describe(error)
+        return "the server takes small writes: check its `proto-max-bulk-len` and `maxmemory`"
 
     def _transfer(self, move: Transfer, records: Sequence[Record], timeout_s: float) -> list[bool]:
         by_size = defaultdict(list)
@@ -102,11 +153,11 @@ class RedisTier(AdapterTier):
         return [moved[record] for record in records]
 
     def _ask(self, command: str, ids: Sequence[RecordId]) -> list[int]:
+        with self._connected():
+            return self._pipeline(command, ids)
+
+    def _pipeline(self, command: str, ids: Sequence[RecordId]) -> list[int]:
         pipeline = self._redis.pipeline(transaction=False)
         for key in self._keys(ids):
-            pipeline.execute_command(command, encode_storage_key(key))  # type: ignore[no-untyped-call]
-        try:
-            return pipeline.execute()
-        except redis.RedisError as error:
-            self._disconnect()
-            raise TierError(self._describe(error)) from None
+            pipeline.execute_command(command, encode_storage_key(key))
+        return list(pipeline.execute())

@@ -5,9 +5,11 @@ miss, so this tier uses boto3 to tell them apart.
 """
 
 import os
+import re
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
@@ -15,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 import boto3
 from botocore import exceptions
 from botocore.config import Config
+from botocore.session import get_session
 from lmcache.v1.distributed.key_codec import encode_storage_key
 
 from vllm_kvplug.config.urls import url_options
@@ -26,6 +29,8 @@ from vllm_kvplug.storage.tier import PROBE, Memory, Record, RecordId
 _CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 # Without permission to list the bucket, a missing object is reported as "AccessDenied".
 _ABSENT = ("404", "NoSuchKey", "AccessDenied")
+_PROBE_INTERVAL_S = 10.0
+"""How long lookups may take a rejected login, such as an expired token, for misses."""
 
 
 class S3Tier(AdapterTier):
@@ -74,31 +79,48 @@ class S3Tier(AdapterTier):
         self._bucket = prefix.partition("/")[0]
         if not bucket_in_path:
             self._bucket, _, self._host = self._host.partition(".")
+        configured = get_session().get_config_variable("ca_bundle")
+        self._ca_bundle = configured or _env("REQUESTS_CA_BUNDLE")
         sys.unraisablehook = _hide_failed_requests
         super().__init__(name, table, memory, prefix)
 
-    def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
-        written = super().put(records, timeout_s)
-        if not all(written):
-            with self._connected():
+    def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
+        found = super().exists(ids, timeout_s)
+        if not all(found) and time.monotonic() - self._probed_at > _PROBE_INTERVAL_S:
+            with super()._connected():
                 self._probe()
-        return written
+        return found
+
+    @contextmanager
+    def _connected(self) -> Iterator[Adapter]:
+        with super()._connected() as adapter:
+            try:
+                yield adapter
+            except TimeoutError:  # The adapter retries a 503 in silence, for longer than we wait.
+                self._probe()
+                raise
 
     def _connect(self) -> Adapter:
+        self._boto = self._client()
         self._probe()
-        return super()._connect()
+        # The adapter has no setting for a CA, but reads OpenSSL's variable as it starts.
+        with _variable("SSL_CERT_FILE", self._ca_bundle):
+            return super()._connect()
 
     def _probe(self) -> None:
+        self._probed_at = time.monotonic()
         # A GET, since the reply to a HEAD has no body to name an error.
-        with closing(self._client()) as client:
-            self._ask(client.get_object, PROBE)
+        self._ask(self._boto.get_object, PROBE)
+
+    def _why_refused(self, record: Record) -> str:
+        with super()._connected():
+            self._probe()
+        return "the login works, but an upload failed: check its right to put, and any quota"
 
     def _wrong_size(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
         present = list(compress(failed, self.exists([r.id for r in failed], timeout_s)))
-        if not present:
-            return set()
-        with self._connected(), closing(self._client()) as client:
-            heads = {record: self._ask(client.head_object, record.id) for record in present}
+        with self._connected():
+            heads = {record: self._ask(self._boto.head_object, record.id) for record in present}
         return {r for r, head in heads.items() if head and head["ContentLength"] != r.size_bytes}
 
     def _client(self) -> Any:
@@ -125,7 +147,9 @@ class S3Tier(AdapterTier):
             return request(Bucket=self._bucket, Key=key)
         except exceptions.NoCredentialsError:
             raise ConfigError(f"no credentials: set {_CREDENTIALS}") from None
-        except (exceptions.ConnectionError, exceptions.HTTPClientError):
+        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+            if re.search("CERTIFICATE_|No such file", str(error)):
+                raise ConfigError("its certificate is not trusted: check AWS_CA_BUNDLE") from None
             raise TierError("cannot be reached") from None
         except exceptions.ClientError as error:
             code = error.response["Error"].get("Code", "")
@@ -141,6 +165,21 @@ def _hide_failed_requests(unraisable: "sys.UnraisableHookArgs") -> None:
     """The adapter raises in a callback, which would print a traceback for every miss."""
     if type(unraisable.object).__module__ != "awscrt.s3":
         sys.__unraisablehook__(unraisable)
+
+
+@contextmanager
+def _variable(name: str, value: str | None) -> Iterator[None]:
+    """Set an environment variable for the `with` block, unless `value` is None."""
+    before = os.environ.get(name)
+    if value:
+        os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
 
 
 def _env(*names: str) -> str | None:

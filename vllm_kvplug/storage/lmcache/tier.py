@@ -31,6 +31,8 @@ class AdapterTier(Tier):
     can a timed-out transfer be cut off from the pool. Otherwise calls wait for it to end."""
     stateless = False
     """Whether the adapter keeps no data of its own, so that a new instance can replace it."""
+    _check_health = True
+    """Whether to read the adapter's status after each call, to tell a failure from a miss."""
 
     def __init__(
         self, name: str, table: Mapping[str, Any], memory: Memory, prefix: str = "kvplug"
@@ -64,7 +66,10 @@ class AdapterTier(Tier):
         return [ok or record in wrong_size for record, ok in zip(records, read, strict=True)]
 
     def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
-        return self._transfer(Adapter.store, records, timeout_s)
+        written = self._transfer(Adapter.store, records, timeout_s)
+        if not all(written):
+            self.refusal = self._why_refused(records[written.index(False)])
+        return written
 
     def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
         with self._connected() as adapter:
@@ -76,6 +81,9 @@ class AdapterTier(Tier):
 
     def _connect(self) -> Adapter:
         return Adapter(self._table, self._memory)
+
+    def _why_refused(self, record: Record) -> str:
+        return "LMCache's adapter failed, and may log why with LMCACHE_LOG_LEVEL=WARNING"
 
     def _wrong_size(self, failed: Sequence[Record], timeout_s: float) -> set[Record]:
         """Which of the records that could not be read are stored with the wrong size.
@@ -119,7 +127,7 @@ class AdapterTier(Tier):
                     self._disconnect()
                 adapter = self._adapter = self._adapter or self._connect()
             yield adapter
-            if not adapter.healthy:
+            if self._check_health and not adapter.healthy:
                 raise TierError("cannot be reached")
         except Exception as error:
             self._disconnect()

@@ -2,6 +2,7 @@
 
 import socket
 
+from vllm_kvplug.config.address import Address
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.verbs import require_access
 
@@ -23,13 +24,17 @@ _OBJECT_STATES = range(-799, -699)
 
 
 class StoreMember:
-    """Joins the store, and mounts a segment of `segment_bytes`, separate from the pool."""
+    """Joins the store, and mounts a segment of `segment_bytes`, separate from the pool.
+
+    `servers` is the one master or, with `etcd`, the members of the etcd cluster that names it.
+    """
 
     def __init__(
         self,
         _address: int,
         _size_bytes: int,
-        master: tuple[str, int],
+        servers: list[tuple[str, int]],
+        etcd: bool,
         host: str | None,
         devices: str | None,
         segment_bytes: int,
@@ -43,18 +48,13 @@ class StoreMember:
             ) from error
         if devices:  # Mooncake's own error would look like that of a master that is down.
             require_access(devices.split(","))
-        try:
-            with socket.create_connection(master, _CONNECT_TIMEOUT_S) as probe:
-                routed = probe.getsockname()[0]
-        except OSError as error:
-            raise TierError(f"the master does not answer: {error}") from error
+        routed = _local_address(servers, "etcd" if etcd else "the master")
         self._store, self._config = store.MooncakeDistributedStore(), store.ReplicateConfig()
         self._lends, protocol = segment_bytes > 0, "rdma" if devices else "tcp"
-        name = f"[{master[0]}]" if ":" in master[0] else master[0]
+        master = ("etcd://" if etcd else "") + ";".join(str(Address(*s)) for s in servers)
         code = self._store.setup(
-            host or routed, "P2PHANDSHAKE", segment_bytes, 0, protocol, devices or "",
-            f"{name}:{master[1]}",
-        )  # fmt: skip
+            host or routed, "P2PHANDSHAKE", segment_bytes, 0, protocol, devices or "", master
+        )
         if code:
             raise TierError(f"Mooncake could not join the store: error {code}")
 
@@ -71,12 +71,13 @@ class TransferClient(StoreMember):
         self,
         address: int,
         size_bytes: int,
-        master: tuple[str, int],
+        servers: list[tuple[str, int]],
+        etcd: bool,
         host: str | None,
         devices: str | None,
         replicas: int,
     ) -> None:
-        super().__init__(address, size_bytes, master, host, devices, 0)
+        super().__init__(address, size_bytes, servers, etcd, host, devices, 0)
         self._address, self._config.replica_num = address, replicas
         if code := self._store.register_buffer(address, size_bytes):
             raise ConfigError(f"Mooncake could not register the pool (see ulimit -l): error {code}")
@@ -102,6 +103,16 @@ class TransferClient(StoreMember):
         codes = self._store.batch_put_from_multi_buffers(names, *buffers, self._config)
         return [code == 0 for code in _checked(codes)]
 
+    def put_again(self, names: list[str], extents: list[Extents]) -> list[bool]:
+        """While a killed client's put is unfinished, `put` reports success and stores nothing.
+
+        Only an upsert cancels that put. It takes one buffer per record, so it writes a stand-in.
+        """
+        addresses = [self._address + record[0][0] for record in extents]
+        _checked(self._store.batch_upsert_from(names, addresses, [1] * len(names), self._config))
+        self.discard(names)
+        return self.put(names, extents)
+
     def discard(self, names: list[str]) -> None:
         # A read takes a lease on the record, and removing a leased record needs `force`.
         _checked(self._store.batch_remove(names, force=True))
@@ -109,6 +120,17 @@ class TransferClient(StoreMember):
     def _buffers(self, extents: list[Extents]) -> tuple[list[list[int]], list[list[int]]]:
         addresses = [[self._address + offset for offset, _ in record] for record in extents]
         return addresses, [[length for _, length in record] for record in extents]
+
+
+def _local_address(servers: list[tuple[str, int]], role: str) -> str:
+    """This host's address on the route to the first of `servers` that answers."""
+    for server in servers:
+        try:
+            with socket.create_connection(server, _CONNECT_TIMEOUT_S) as probe:
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            fault = error
+    raise TierError(f"{role} does not answer: {fault}")
 
 
 def _is_fault(code: int) -> bool:

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
+from urllib.parse import urlsplit
 
 from vllm_kvplug.backoff import Backoff
 from vllm_kvplug.config.address import Address
@@ -25,7 +26,9 @@ _MIN_SEGMENT_BYTES = 16 << 20
 
 
 class MooncakeOptions(NamedTuple):
-    master: Address
+    master: Address | None
+    etcd: list[Address]
+    """In place of `master`: the etcd cluster through which several masters elect a leader."""
     host: str | None
     """The address that other hosts dial. By default, the one that routes to the master."""
     rdma: dict[str, str] | None
@@ -35,7 +38,9 @@ class MooncakeOptions(NamedTuple):
 
     @classmethod
     def of(cls, url: str) -> Self:
-        options = url_options(url, "protocol", "segment_size", "replicas", "host", *PORT_OPTIONS)
+        options = url_options(
+            url, "protocol", "segment_size", "replicas", "host", "etcd", *PORT_OPTIONS
+        )
         ports = {name: options[name] for name in PORT_OPTIONS if name in options}
         protocol, replicas = options.get("protocol", "tcp"), options.get("replicas", "1")
         size = options.get("segment_size", "1GiB")
@@ -51,7 +56,11 @@ class MooncakeOptions(NamedTuple):
         if protocol == "rdma" and "MC_FORCE_TCP" in os.environ:
             raise ConfigError("MC_FORCE_TCP contradicts protocol=rdma: unset it")
         rdma = ports if protocol == "rdma" else None
-        return cls(Address.of(url), options.get("host"), rdma, segment_bytes, int(replicas))
+        etcd = list(map(Address.parse, options["etcd"].split(","))) if "etcd" in options else []
+        if etcd and urlsplit(url).netloc:
+            raise ConfigError("write mooncake://HOST:PORT or mooncake://?etcd=HOST:PORT, not both")
+        master = None if etcd else Address.of(url)
+        return cls(master, etcd, options.get("host"), rdma, segment_bytes, int(replicas))
 
 
 def open_tier(url: str, memory: Memory) -> Tier:
@@ -64,9 +73,14 @@ class MooncakeTier(Tier):
     A failed transfer is cancelled by killing its process, and the segment must survive that.
     """
 
+    refusal = "the store has no room, or no host lends it memory"
+
     def __init__(self, options: MooncakeOptions, memory: Memory) -> None:
-        self.name = f"mooncake://{options.master}"
+        servers = [options.master] if options.master else options.etcd
+        self.name = f"mooncake://{options.master or f'?etcd={servers[0]}'}"
         self._memory = memory
+        self._interrupted: set[RecordId] = set()
+        """The records of the last put that failed. The master may still be waiting for them."""
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if options.segment_bytes > host_bytes - memory.size_bytes:
             raise ConfigError(
@@ -83,7 +97,7 @@ class MooncakeTier(Tier):
             environment = environment | {"MC_IB_PORT": str(ports[0].port)}
 
         def start(service: type, last_argument: int) -> Driver:
-            arguments = (options.master, options.host, devices, last_argument)
+            arguments = (servers, bool(options.etcd), options.host, devices, last_argument)
             return Driver("Mooncake's client", service, memory.fd, arguments, environment)
 
         self._client = start(TransferClient, options.replicas)
@@ -109,7 +123,14 @@ class MooncakeTier(Tier):
         return [size_bytes >= 0 for size_bytes in sizes_bytes]
 
     def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
-        return self._move(timeout_s, "put", records)
+        ids = {record.id for record in records}
+        method = "put_again" if ids & self._interrupted else "put"
+        self._interrupted -= ids
+        try:
+            return self._move(timeout_s, method, records)
+        except TierError:
+            self._interrupted = ids
+            raise
 
     def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
         self._call(DriverProcess.ask, timeout_s, "discard", _names(ids))

@@ -35,8 +35,8 @@ class Endpoints:
             self._region = self._pool.register_memory_region(address, size_bytes, _REGION)
         except (RuntimeError, ValueError) as error:
             raise ConfigError(
-                f"cannot use the RDMA device {device}: {error}. It needs a `ulimit -l` above the "
-                "pool's size"
+                f"cannot use the RDMA device {device}: {error}. The pool must be smaller than "
+                "both `ulimit -l` and the device's `max_mr_size` (see `ibv_devinfo -v`)"
             ) from error
         # A running worker spins a core. Ours runs only after a `close`; else `read` does its work.
         self._worker = dlslime.RDMAWorker(device, 0)
