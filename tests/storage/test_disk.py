@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -86,11 +85,12 @@ def test_a_full_disk_refuses_writes_then_makes_do(backend, shelf, open_on_shelf)
         assert tier.exists(put_each(tier, shelf, range(30))[-1:], TIMEOUT_S) == [True]
 
 
-def test_an_adapter_that_has_seen_many_keys_is_freed(tier, shelf, monkeypatch):
-    monkeypatch.setattr("vllm_kvplug.storage.lmcache.adapter._MAX_KEYS", 5)
-    first = weakref.ref(tier._adapter._l2)
-    assert tier.exists(put_each(tier, shelf, range(8)), TIMEOUT_S) == [True] * 8
-    eventually(lambda: first() is None)
+def test_a_write_that_fails_gives_its_reason(backend, tier, shelf):
+    tier.put([shelf.sealed("first", 10)], TIMEOUT_S)
+    (tmp,) = backend.folder.glob("kvplug/tmp-*")
+    with small_disk(tmp, 4096):
+        assert tier.put([shelf.sealed("a", 50_000)], TIMEOUT_S) == [False]
+    assert "No space left on device" in tier.refusal
 
 
 def test_a_write_that_a_kill_cut_short_is_absent_and_can_be_made_again(backend, tier, shelf):
@@ -113,13 +113,12 @@ def test_pools_that_write_the_same_records_at_once_lose_none(backend, shelf, ope
     assert {path.read_bytes() for path in backend.files()} == set(map(shelf.read, records))
 
 
-def test_a_disk_that_turns_read_only_still_serves(backend, shelf, open_on_shelf, monkeypatch):
+def test_a_disk_that_turns_read_only_still_serves(backend, shelf, open_on_shelf):
     with small_disk(backend.folder, LIMIT_BYTES):
         tier = open_on_shelf(backend.spec)
         kept, later = shelf.sealed("kept", 50_000), shelf.sealed("later", 50_000)
         tier.put([kept], TIMEOUT_S)
         subprocess.run(["mount", "-o", "remount,ro", backend.folder], check=True)
-        monkeypatch.setattr("vllm_kvplug.storage.lmcache.adapter._MAX_AGE_S", 0)
         assert tier.exists([kept.id, later.id], TIMEOUT_S) == [True, False]
         assert tier.put([later], TIMEOUT_S) == [False]
         assert tier.refusal == "Read-only file system"

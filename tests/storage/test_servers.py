@@ -1,6 +1,7 @@
 """What only Redis and S3 need: logins, a server that is full, and objects that expire."""
 
 import os
+import weakref
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.storage.backends import (
     RedisTls,
     S3Errors,
     S3Tls,
+    eventually,
 )
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.record import record_name
@@ -71,6 +73,27 @@ def test_redis_counts_a_question_as_a_use(backend, tier, shelf):
     uses = redis.object("freq", name)
     tier.exists([marker.id], TIMEOUT_S)
     assert redis.object("freq", name) == uses + 1
+
+
+@on(Redis, RedisDatabase)
+def test_an_adapter_that_has_seen_many_keys_is_freed(tier, shelf, monkeypatch):
+    monkeypatch.setattr("vllm_kvplug.storage.lmcache.adapter._MAX_KEYS", 5)
+    first = weakref.ref(tier._adapter._l2)
+    records = [shelf.sealed(n, 50_000) for n in range(8)]
+    assert all(tier.put([record], TIMEOUT_S) == [True] for record in records)
+    assert tier.exists([record.id for record in records], TIMEOUT_S) == [True] * 8
+    eventually(lambda: first() is None)
+
+
+@on(RedisDatabase)
+def test_writes_still_queued_at_a_timeout_are_never_sent(backend, tier, shelf):
+    adapter = tier._adapter
+    backend.freeze()
+    with pytest.raises(TierError):
+        tier.put([shelf.sealed(n, 5000) for n in range(64)], 0.3)
+    backend.thaw()
+    adapter.close()
+    assert backend.client().info("keyspace")["db3"]["keys"] <= 8  # One per worker thread.
 
 
 @on(RedisDatabase)

@@ -1,12 +1,13 @@
 """Blocking calls with deadlines on one socket: how pools talk to peers and driver processes."""
 
-import os
 import select
 import socket
 import struct
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Self
 
 from vllm_kvplug.rpc.frames import HEADER, Codec, decode
@@ -14,6 +15,7 @@ from vllm_kvplug.rpc.frames import HEADER, Codec, decode
 MAX_MESSAGE_BYTES = 4 << 20
 # Peers compare versions in their greeting, and a driver process runs its parent's code.
 CODEC = Codec(version=0, max_bytes=MAX_MESSAGE_BYTES)
+_IOV_MAX = 1024
 _TIMEVAL = struct.Struct("ll")
 
 
@@ -32,8 +34,8 @@ def seconds_until(deadline: float) -> float:
 class Channel:
     """Owns a connected socket. Every failure is an `OSError`, after which it must be closed.
 
-    The kernel enforces the deadlines. So a large transfer is one call made without the GIL,
-    where Python's own timeouts would take the GIL back for every few packets.
+    The kernel enforces the deadlines. So a transfer of many buffers is one call made without the
+    GIL, where Python's own timeouts would take the GIL back for every few packets.
     """
 
     def __init__(self, connected: socket.socket) -> None:
@@ -57,27 +59,21 @@ class Channel:
         return decode(self.read(body_bytes, deadline), expected)
 
     def write(self, data: bytes, deadline: float) -> None:
-        view = memoryview(data)
-        self._move(len(data), socket.SO_SNDTIMEO, deadline, lambda at: self._socket.send(view[at:]))
+        self.write_from([memoryview(data)], deadline)
 
-    def write_file(self, fd: int, offset: int, length: int, deadline: float) -> None:
-        """Send without a copy: the bytes must not change until the other side has read them."""
-
-        def step(at: int) -> int:
-            return os.sendfile(self._socket.fileno(), fd, offset + at, length - at)
-
-        self._move(length, socket.SO_SNDTIMEO, deadline, step)
+    def write_from(self, views: Iterable[memoryview], deadline: float) -> None:
+        self._move(views, socket.SO_SNDTIMEO, deadline, self._socket.sendmsg)
 
     def read(self, length: int, deadline: float) -> bytes:
         data = bytearray(length)
-        self.read_into(memoryview(data), deadline)
+        self.read_into([memoryview(data)], deadline)
         return bytes(data)
 
-    def read_into(self, view: memoryview, deadline: float) -> None:
-        def step(at: int) -> int:
-            return self._socket.recv_into(view[at:], 0, socket.MSG_WAITALL)
+    def read_into(self, views: Iterable[memoryview], deadline: float) -> None:
+        def step(left: list[memoryview]) -> int:
+            return self._socket.recvmsg_into(left, 0, socket.MSG_WAITALL)[0]
 
-        self._move(len(view), socket.SO_RCVTIMEO, deadline, step)
+        self._move(views, socket.SO_RCVTIMEO, deadline, step)
 
     def is_quiet(self) -> bool:
         """False once the other side has hung up or sent something."""
@@ -93,15 +89,23 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
-    def _move(self, length: int, timer: int, deadline: float, step: Callable[[int], int]) -> None:
-        done = 0
-        while done < length:
+    def _move(
+        self,
+        views: Iterable[memoryview],
+        timer: int,
+        deadline: float,
+        step: Callable[[list[memoryview]], int],
+    ) -> None:
+        left = deque(filter(len, views))
+        while left:
             left_us = int(seconds_until(deadline) * 1e6) + 1  # 0 would mean no limit.
             self._socket.setsockopt(
                 socket.SOL_SOCKET, timer, _TIMEVAL.pack(*divmod(left_us, 10**6))
             )
             with suppress(BlockingIOError):
-                moved = step(done)
-                if not moved:
+                if not (moved := step(list(islice(left, _IOV_MAX)))):
                     raise ConnectionError("the connection was closed")
-                done += moved
+                while left and moved >= len(left[0]):
+                    moved -= len(left.popleft())
+                if moved:
+                    left[0] = left[0][moved:]

@@ -68,8 +68,9 @@ def _fields(view: memoryview, record: Record) -> bytes:
     label = record.id.label.encode()
     if len(label) > MAX_LABEL_BYTES:
         raise ValueError(f"a label of {len(label)} bytes is over the limit of {MAX_LABEL_BYTES}")
-    hasher = xxh3_128()
-    for index, (offset, length) in enumerate(record.extents):
-        hasher.update(view[offset + (0 if index else HEADER_BYTES) : offset + length])
+    start, length = record.extents[0]
+    hasher = xxh3_128(view[start + HEADER_BYTES : start + length])
+    for offset, length in record.extents[1:]:
+        hasher.update(view[offset : offset + length])
     payload_bytes = record.size_bytes - HEADER_BYTES
     return _FIELDS.pack(VERSION, len(label), payload_bytes, hasher.digest(), record.id.key, label)

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+
+from msgspec import Struct
 
 from vllm_kvplug.prefix.keys import Key, derive_key
 
@@ -30,8 +31,7 @@ PROBE = RecordId(derive_key("probe"), "")
 """Never stored. Asking for it shows whether a tier answers."""
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
+class Record(Struct, frozen=True, gc=False):
     """A record's place in the pool's memory: its header, then its payload."""
 
     id: RecordId
@@ -40,7 +40,10 @@ class Record:
 
     @property
     def size_bytes(self) -> int:
-        return sum(length for _, length in self.extents)
+        size_bytes = 0
+        for _, length in self.extents:  # Several times faster than `sum`, and called per record.
+            size_bytes += length
+        return size_bytes
 
 
 class Tier(ABC):

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from collections.abc import Sequence
+from contextlib import suppress
 
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.sizes import whole_pages
@@ -34,6 +35,9 @@ class RecordMapping:
 
     def revoke(self) -> None:
         """Point the buffers at anonymous memory, so a late transfer cannot touch the pool."""
+        for buffer in self.buffers:  # Transfers that are still queued in Python now fail at once.
+            with suppress(BufferError):
+                buffer.release()
         self._remap(0, len(self._map), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
         for earlier in _revoked:  # Give back the pages that late transfers have filled since.
             earlier.madvise(mmap.MADV_DONTNEED)
@@ -43,3 +47,11 @@ class RecordMapping:
         address, access = self._address + start, mmap.PROT_READ | mmap.PROT_WRITE
         if _mmap(address, length, access, flags | _MAP_FIXED, fd, offset) != address:
             raise TierError(f"cannot map a record (errno {ctypes.get_errno()})")
+
+
+def contiguous(memory: Memory, record: Record) -> memoryview:
+    """A record as one buffer, which cannot be revoked."""
+    if len(record.extents) > 1:
+        return RecordMapping(memory, [record]).buffers[0]
+    offset, length = record.extents[0]
+    return memory.view[offset : offset + length]

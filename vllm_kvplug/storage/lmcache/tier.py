@@ -11,7 +11,7 @@ from lmcache.v1.distributed.api import ObjectKey
 
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.lmcache.adapter import Adapter
-from vllm_kvplug.storage.lmcache.mapping import RecordMapping
+from vllm_kvplug.storage.lmcache.mapping import RecordMapping, contiguous
 from vllm_kvplug.storage.record import record_name, spoil
 from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
 
@@ -101,19 +101,13 @@ class AdapterTier(Tier):
         keys = self._keys([record.id for record in records])
         with self._connected() as adapter:
             if not self.revocable:
-                return move(adapter, keys, [self._buffer(record) for record in records], None)
+                return move(adapter, keys, [contiguous(self._memory, r) for r in records], None)
             mapping = RecordMapping(self._memory, records)
             try:
                 return move(adapter, keys, mapping.buffers, timeout_s)
             except BaseException:
                 mapping.revoke()
                 raise
-
-    def _buffer(self, record: Record) -> memoryview:
-        if len(record.extents) > 1:
-            return RecordMapping(self._memory, [record]).buffers[0]
-        offset, length = record.extents[0]
-        return self._memory.view[offset : offset + length]
 
     def _keys(self, ids: Sequence[RecordId]) -> list[ObjectKey]:
         return [ObjectKey(bytes.fromhex(record_name(id)), self._prefix, 0) for id in ids]

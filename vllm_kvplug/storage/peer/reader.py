@@ -78,8 +78,7 @@ class Reader:
         if self._endpoint:
             self._endpoint.read(chain.from_iterable(remote), local, deadline)
         else:
-            for offset, length in local:
-                self._channel.read_into(self._view[offset : offset + length], deadline)
+            self._channel.read_into((self._view[at : at + size] for at, size in local), deadline)
         self._ask(EndRead(), Done, deadline)
         return held
 

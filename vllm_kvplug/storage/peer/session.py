@@ -1,6 +1,6 @@
 """A listener's side of one admitted connection."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -24,6 +24,9 @@ from vllm_kvplug.storage.peer.protocol import (
 )
 from vllm_kvplug.storage.peer.rdma import Endpoint
 from vllm_kvplug.storage.tier import Memory, Record, RecordId
+
+_SEND_BYTES = 4 << 20
+"""Small records share a system call, since each call gives up the GIL and must win it back."""
 
 
 class Source(Protocol):
@@ -93,17 +96,25 @@ class ReaderSession:
             ]
             reply = Located([list(record.extents) if record else [] for record in records])
             if pin.stream:
-                # Each record is hashed while the one before it is on the wire.
                 self._channel.send(reply, deadline)
-                for record in filter(None, records):
-                    self._source.seal(record)
-                    for offset, length in record.extents:
-                        self._channel.write_file(self._source.memory.fd, offset, length, deadline)
+                self._stream(filter(None, records), deadline)
             else:
                 for record in filter(None, records):
                     self._source.seal(record)
                 self._channel.send(reply, deadline)
             self._channel.receive(EndRead, deadline)
+
+    def _stream(self, records: Iterable[Record], deadline: float) -> None:
+        """Send the records in groups. Each group is hashed while the one before is on the wire."""
+        view, group, group_bytes = self._source.memory.view, [], 0
+        for record in records:
+            self._source.seal(record)
+            group += [view[offset : offset + length] for offset, length in record.extents]
+            group_bytes += record.size_bytes
+            if group_bytes >= _SEND_BYTES:
+                self._channel.write_from(group, deadline)
+                group, group_bytes = [], 0
+        self._channel.write_from(group, deadline)
 
 
 def refuse(channel: Channel, reason: str) -> None:
