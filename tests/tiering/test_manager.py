@@ -271,10 +271,11 @@ def test_writes_wait_while_a_load_runs(pool_on, filled, monkeypatch):
 
 def test_a_full_tier_still_serves_and_the_hole_is_mended(pool_on, filled, caplog):
     talker = (pool := pool_on(tier := filled())).talker()
-    tier.full, tokens = True, prompt("new", 2000)
+    tier.full, tier.refusal, tokens = True, "the dict is full", prompt("new", 2000)
     talker.store(tokens[:1000])
     pool.drain()
     assert (pool.figures()["dropped_writes"], len(caplog.records)) == (3, 1)
+    assert "writes are refused: the dict is full" in caplog.text
     tier.full = False
     assert talker.resume(TOKENS) == 2777
     talker.store(tokens, {2000: PointKind.END})
