@@ -32,8 +32,8 @@ INTRODUCTION = """\
 
 `make bench` measures all of this and writes this page; `make bench ONLY="chat pool"` updates
 some sections. The systems being compared alternate within one run. Unless its section says
-otherwise, a figure is the median over rounds, with the lowest and highest in parentheses. Nothing
-here ran on a GPU or a real NIC.
+otherwise, a figure is the median over rounds, with the lowest and highest in parentheses. All
+figures are from CPUs and loopback.
 """
 
 

@@ -17,8 +17,7 @@ METHOD = f"""\
 One pool loads {format_size(TOTAL_BYTES)} from another over loopback, on up to four connections, and
 verifies every checksum; plain sockets then move the same bytes between the same buffers, with no
 check. A first load also connects, and makes the peer compute the checksums. Each ratio is taken
-within one of {ROUNDS} rounds, as in `kvplug bench tier {URL}`. Speed on a real NIC is
-unmeasured."""
+within one of {ROUNDS} rounds, as in `kvplug bench tier {URL}`."""
 
 
 # Target: 0.8 of one plain socket.

@@ -1,8 +1,10 @@
-"""The commands and links in the README and the manual work."""
+"""The commands, links and source names in the README and the manual work."""
 
+import ast
 import json
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from tests.support.commands import kvplug, options_of
 from tests.support.vllm_server import CONNECTOR
 
 ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "vllm_kvplug"
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -63,3 +66,33 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_source_paths_exist():
+    """A path starts at the repository's root or at the package."""
+    path = r"`([a-z][\w-]*(?:/[\w.-]+)*/(?:[\w.-]+\.(?:py|toml|sh))?)`"
+    named = {each for page in PAGES for each in re.findall(path, page.read_text())}
+    assert {"connector/request.py", "storage/"} <= named
+    assert not {p for p in named if not ((ROOT / p).exists() or (PACKAGE / p).exists())}
+
+
+def test_the_requests_page_names_classes_and_members_that_its_files_define():
+    page = (ROOT / "docs/request.md").read_text()
+    sources = [PACKAGE / path for path in re.findall(r"`(?!tests/)([\w/]+\.py)`", page)]
+    defined = {"None"}
+    for source in set(sources):
+        for node in ast.parse(source.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                members = [m.name for m in node.body if hasattr(m, "name")]
+                members += [m.target.id for m in node.body if isinstance(m, ast.AnnAssign)]
+                defined |= {node.name, *(f"{node.name}.{member}" for member in members)}
+    named = set(re.findall(r"`([A-Z]\w+(?:\.\w+)?)`", page))
+    assert "Mover.load" in named
+    assert sorted(named - defined) == []
+
+
+def test_the_layout_lists_the_layers_in_order():
+    config = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    (layers,) = [c["layers"] for c in config["tool"]["importlinter"]["contracts"] if "layers" in c]
+    listed = re.findall(r"^  (\w+)/ ", (ROOT / "docs/contributing.md").read_text(), re.M)
+    assert listed == re.findall(r"\w+", " ".join(layers))
