@@ -14,8 +14,9 @@ from tests.support.commands import free_address, kvplug, scrape
 from tests.support.pools import PoolProcess, kvplug_after
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from vllm_kvplug.daemon.requests import RequestHandler
+from vllm_kvplug.prefix.outcome import MissCause, Outcome
 from vllm_kvplug.prefix.queries import Match
-from vllm_kvplug.rpc.protocol import Commit, Release
+from vllm_kvplug.rpc.protocol import Commit, Release, Served
 from vllm_kvplug.shm.pool import Pool
 
 NAME = '[bold]../x"} 9\nkvplug_pool_entries 9\\\x1b[2J\u202e{{m}}'
@@ -91,6 +92,19 @@ def test_figures_agree_and_a_models_name_stays_text():
             second = kvplug("serve", "--socket", other.socket, "--metrics", address)
         assert second.returncode == 2
         assert "cannot listen" in second.stderr
+
+
+@pytest.mark.slow
+def test_stats_lead_with_the_token_hit_rate_and_the_causes_of_misses():
+    with PoolProcess("--metrics", address := free_address()) as pool:
+        outcome = Outcome(1000, 900, 100, 600, "pool", "end", MissCause.NO_RESUME_POINT)
+        pool.client(HYBRID).call(Served([outcome], is_private=True))
+        shown = " ".join(kvplug("stats", "--socket", pool.socket).stdout.split())
+        assert shown.startswith("token hit rate 60.0% of 1,000 prompt tokens: 50.0% loaded")
+        assert re.search("30.0% no_resume_point: .* 10.0% not_stored: .* private 1 ", shown)
+        metrics = scrape(address)
+        assert metrics["kvplug_pool_computed_tokens_total", "no_resume_point"] == 300
+        assert metrics["kvplug_pool_private_engines",] == 1
 
 
 @pytest.mark.slow

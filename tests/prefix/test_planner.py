@@ -6,7 +6,7 @@ from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.prefix.marks import ChatMarks, Mark
 from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
-from vllm_kvplug.prefix.requested import read_requested
+from vllm_kvplug.prefix.requested import RequestOptions, read_options, read_requested
 from vllm_kvplug.prefix.sampling import GIVE_UP_AFTER, SAMPLE_EVERY, KindSampler
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
@@ -124,3 +124,18 @@ def test_first_turns_under_one_system_prompt_prove_nothing():
 
 def test_a_requested_point_is_always_written():
     assert written(KindSampler(), REQUESTED, range(5000)) == 5000
+
+
+@pytest.mark.parametrize(
+    ("params", "options"),
+    [
+        *((junk, {}) for junk in (None, [], "x", {"kvplug": 7}, {"max_offload_tokens": "9"})),
+        ({"kvplug": {"store": True, "load": None}, "lmcache.skip_save": False}, {}),
+        *(({"kvplug": {"store": no}}, {"store_tokens": 0}) for no in (False, "false", 0, [], "no")),
+        ({"lmcache.skip_save": "True", "max_offload_tokens": 9}, {"store_tokens": 0}),
+        ({"max_offload_tokens": 9, "max_load_tokens": 5}, {"store_tokens": 9, "load_tokens": 5}),
+        ({"kvplug": {"load": False, "explain": True}}, {"load_tokens": 0, "explain": True}),
+    ],
+)
+def test_request_options(params, options):
+    assert read_options(params) == RequestOptions(**options)

@@ -19,10 +19,16 @@ from vllm_kvplug.cli.terminal import printable
 from vllm_kvplug.client.admin import read_stats
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.shm.stats import PoolStats
+from vllm_kvplug.prefix.outcome import MEANINGS
+from vllm_kvplug.shm.stats import Counters, PoolStats
 from vllm_kvplug.sizes import format_size
 
 _WATCH_INTERVAL_S = 1.0
+_TERMS = (
+    "An entry is a chunk of attention KV, or a resume point. A slot is one rank's part of one: "
+    "reserved while it is written, and pinned while it is read. A lookup matches if its prompt "
+    "starts with something stored. A hit is a load, named by where it ends."
+)
 
 
 def stats(
@@ -33,7 +39,7 @@ def stats(
     config: Config = None,
     as_json: Json = False,
 ) -> None:
-    """Show what the pool holds, and its hits, evictions and latencies.
+    """Show the token hit rate, the causes of misses, and what the pool holds.
 
     Example: kvplug stats --watch
     """
@@ -89,6 +95,9 @@ def _render(reading: PoolStats | PoolError) -> RenderableType:
 def _rows(stats: PoolStats) -> Iterator[tuple[str, str]]:
     counters = stats.counters
     used, size = format_size(stats.used_bytes), format_size(stats.size_bytes)
+    yield from _hit_rate(counters)
+    if engines := stats.private_engines:
+        yield "private", f"{engines:,} engines share nothing: their logs say why"
     yield "pool", f"pid {stats.pid}, up {stats.uptime_seconds:,.0f} s, {stats.clients:,} clients"
     yield "memory", f"{used} of {size} in {stats.entries:,} entries"
     yield "slots", f"{stats.reserved_slots:,} reserved, {stats.pinned_slots:,} pinned"
@@ -111,6 +120,19 @@ def _rows(stats: PoolStats) -> Iterator[tuple[str, str]]:
         yield "tier", f"{tier}: {_figures(figures.items())}"
     if advice := counters.advice():
         yield "advice", advice
+    yield "terms", _TERMS
+
+
+def _hit_rate(counters: Counters) -> Iterator[tuple[str, str]]:
+    if not (total := counters.prompt_tokens):
+        yield "token hit rate", "no engine has reported a request yet"
+        return
+    engine, loaded = counters.engine_tokens / total, counters.loaded_tokens / total
+    sources = f"{loaded:.1%} loaded from kvplug, {engine:.1%} in the engines' own caches"
+    yield "token hit rate", f"{engine + loaded:.1%} of {total:,} prompt tokens: {sources}"
+    for cause, tokens in sorted(counters.computed_tokens.items(), key=lambda item: -item[1]):
+        if tokens:
+            yield "computed", f"{tokens / total:.1%} {cause}: {MEANINGS.get(cause, '')}"
 
 
 def _figures(figures: Iterable[tuple[str, float]]) -> str:

@@ -39,6 +39,8 @@ class WorkerInfo:
 class Deployment:
     schema: Schema
     namespace: Key
+    is_private: bool
+    """Whether the weights are unknown, so that the namespace is random."""
     scopes: dict[str, Scope]
     """By host."""
     first_ranks: frozenset[int]
@@ -57,7 +59,8 @@ class Deployment:
         namespace = namespace_of(schema, (worker.model_key for worker in workers))
         first_ranks = frozenset(min(w.rank for w in members) for members in hosts.values())
         capacity = min(_capacity_tokens(schema, scopes[w.host], w.pool_bytes) for w in workers)
-        return cls(schema, namespace, scopes, first_ranks, capacity)
+        is_private = any(worker.model_key is None for worker in workers)
+        return cls(schema, namespace, is_private, scopes, first_ranks, capacity)
 
     def log(self) -> None:
         logger.info("kvplug geometry: chunks of %d tokens", self.schema.geometry.chunk_tokens)

@@ -17,6 +17,11 @@ from vllm_kvplug.prefix.shards import Schema
 
 logger = logging.getLogger(__name__)
 
+PRIVATE_AFTER_RESET = (
+    "kvplug: the weights may have changed, so this engine now uses a private namespace and shares "
+    "no cache until it restarts. Nothing was removed from the pool: `kvplug clear` does that"
+)
+
 _ADAPTER_SAMPLE_BYTES = 16 << 20
 
 

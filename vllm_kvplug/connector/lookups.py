@@ -21,6 +21,7 @@ from vllm_kvplug.prefix.lookup import Hit, look_up
 from vllm_kvplug.prefix.planner import Prompt
 from vllm_kvplug.prefix.queries import Fetch, Query, TierQuery
 from vllm_kvplug.prefix.shards import Schema
+from vllm_kvplug.rpc.protocol import Served
 
 TIER_SHARE = 0.9
 """The share of a lookup's deadline that may go on tiers. The rest is for the last replies."""
@@ -117,7 +118,7 @@ class LookupThread:
 
     def __init__(self, pools: EnginePools) -> None:
         self._pools = pools
-        self._submitted = SimpleQueue[tuple[PendingLookup, Future[PendingLookup]] | None]()
+        self._submitted = SimpleQueue[tuple[PendingLookup, Future[PendingLookup]] | Served | None]()
         self._running: dict[PendingLookup, Future[PendingLookup]] = {}
         self._thread = threading.Thread(target=self._run, name="kvplug-lookup", daemon=True)
         self._thread.start()
@@ -128,6 +129,9 @@ class LookupThread:
         future.set_running_or_notify_cancel()
         self._submitted.put((lookup, future))
         return future
+
+    def tell(self, report: Served) -> None:
+        self._submitted.put(report)
 
     def close(self) -> None:
         """Call once every future is done."""
@@ -150,7 +154,11 @@ class LookupThread:
         timeout_s = min(_POLL_S * len(self._running), _MAX_POLL_S) or None
         try:
             while submitted := self._submitted.get(timeout=timeout_s):
-                self._running[submitted[0]], timeout_s = submitted[1], 0
+                timeout_s = 0
+                if isinstance(submitted, Served):
+                    self._pools.tell(submitted)
+                else:
+                    self._running[submitted[0]] = submitted[1]
         except Empty:
             return True
         return False

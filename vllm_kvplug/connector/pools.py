@@ -104,6 +104,10 @@ class EnginePools:
         self._send(PoolQuery(query_id, request, self.timeout_s if timeout_s is None else timeout_s))
         return query_id
 
+    def tell(self, request: Request) -> None:
+        """Send a request whose reply does not matter."""
+        self.cancel(self.ask(request))
+
     def poll(self, query_id: int) -> tuple[list[Any], float] | None:
         """Each host's reply and the longest wait, or None for not yet. `PoolError` if one fails."""
         answers = self._answers[query_id]

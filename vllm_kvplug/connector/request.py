@@ -13,10 +13,13 @@ from enum import Enum, auto
 
 from vllm_kvplug.connector.jobs import LoadJob, Snapshot, StoreJob, Tables
 from vllm_kvplug.connector.lookups import PendingLookup, SchedulerContext
+from vllm_kvplug.connector.outcomes import explain
 from vllm_kvplug.connector.points import Points
 from vllm_kvplug.prefix.keys import Chain, Key
 from vllm_kvplug.prefix.lookup import Hit
+from vllm_kvplug.prefix.outcome import MissCause, Outcome
 from vllm_kvplug.prefix.planner import Prompt
+from vllm_kvplug.prefix.requested import RequestOptions
 from vllm_kvplug.rpc.protocol import Pin
 
 MAX_LOOKUP_AGE_S = 1.0
@@ -42,6 +45,7 @@ class RequestState:
     prompt: Prompt
     may_load: bool
     may_store: bool
+    options: RequestOptions
 
     def __post_init__(self) -> None:
         self.status = RequestStatus.LOOKING_UP
@@ -60,6 +64,9 @@ class RequestState:
         """How many leading chunks the pool had, or has been sent."""
         self.step_ends: set[int] = set()
         """Positions where a prefill step ended, and so left a state."""
+        self.outcome: Outcome | None = None
+        """Known from the first prefill step."""
+        self._failed_hit: Hit | None = None
         self._prefill_start = 0, 0.0
         self._lookup: PendingLookup | None = None
         self._is_abandoned = False
@@ -93,7 +100,10 @@ class RequestState:
         if hit.point:
             self.context.points.sampler.record_hit(hit.point.kind, hit.point.key)
         hit = replace(hit, matched_tokens=max(hit.matched_tokens, shared_tokens))
-        self.wanted_points = self.context.points.in_prompt(self.prompt, hit, self.local_tokens)
+        points = self.context.points.in_prompt(self.prompt, hit, self.local_tokens)
+        self.wanted_points = {
+            at: kind for at, kind in points.items() if at <= self.options.store_tokens
+        }
 
     def pin_while_waiting(self) -> None:
         """If the request got no blocks in this step, keep the pools from evicting its hit."""
@@ -111,7 +121,7 @@ class RequestState:
     def end_load(self, failed: bool) -> None:
         """After a failure the request is recomputed, and never gets the same hit again."""
         if failed:
-            self.may_load, self.loaded = False, range(0)
+            self.may_load, self.loaded, self._failed_hit = False, range(0), self.hit
             self.abandon_lookup()
         self.start_prefill()
 
@@ -123,6 +133,7 @@ class RequestState:
         """The engine has scheduled the tokens `step`. Decode steps are not reported."""
         if not self.step_ends:
             self._prefill_start = step.start, time.monotonic()
+            self.outcome = self._explain(step.start)
         self.step_ends.add(step.stop)
         if step.stop >= self.prefill_tokens:
             self.status = RequestStatus.DECODING
@@ -136,7 +147,8 @@ class RequestState:
         self, position: int, skip_chunks: int, tables: Tables, snapshots: Iterable[Snapshot | None]
     ) -> StoreJob | None:
         """A job for `snapshots` and the chunks from `skip_chunks` to `position`; None if empty."""
-        kept = [snapshot for snapshot in snapshots if snapshot]
+        position = min(position, self.options.store_tokens)
+        kept = [each for each in snapshots if each and each.point.position <= position]
         depth = position // self.chain.chunk_tokens
         if depth <= skip_chunks and not kept:
             return None
@@ -178,11 +190,26 @@ class RequestState:
     def _start_lookup(self, local_tokens: int, asks_tiers: bool) -> PendingLookup:
         if self._lookup:
             self._lookup.cancel()
-        limit = self.prefill_tokens - 1 if self.may_load else 0
+        limit = (
+            min(self.prefill_tokens - 1, local_tokens + self.options.load_tokens)
+            if self.may_load
+            else 0
+        )
         self._lookup = PendingLookup(
             self.context, self.chain, self.prompt, local_tokens, limit, asks_tiers
         )
         return self._lookup
+
+    def _explain(self, first_position: int) -> Outcome:
+        fault = None
+        if self._failed_hit:
+            fault = MissCause.LOAD_FAILED
+        elif not self.may_load or self._is_abandoned:
+            fault = MissCause.NOT_ALLOWED
+        elif self.lookup_failed:
+            fault = MissCause.POOL_UNAVAILABLE
+        hit, loaded = self._failed_hit or self.hit or Hit(), min(len(self.loaded), first_position)
+        return explain(self.prefill_tokens, hit, first_position - loaded, loaded, fault)
 
     def _hit_chain(self, hit: Hit) -> list[Key]:
         """With no resume point, a hit may end inside its last chunk."""

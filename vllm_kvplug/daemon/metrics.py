@@ -23,8 +23,12 @@ _GAUGES = {
     "reserved_slots": "Slots being written.",
     "pinned_slots": "Slots being read.",
     "clients": "Connections from engines.",
+    "private_engines": "Engines that share no cache with any other, or with a later run.",
 }
 _COUNTERS = {
+    "prompt_tokens": "Prompt tokens, as engines report them.",
+    "engine_tokens": "Prompt tokens found in an engine's own prefix cache.",
+    "loaded_tokens": "Prompt tokens loaded from the pool.",
     "lookups": "Lookups.",
     "lookups_matched": "Lookups that found a chunk or a resume point on their chain.",
     "hit_tokens": "Tokens loaded.",
@@ -82,6 +86,11 @@ def metrics_of(stats: PoolStats) -> Iterator[Metric]:
     for kind, count in stats.counters.hits.items():
         hits.add_metric([kind], count)
     yield hits
+
+    computed = Counter("kvplug_pool_computed_tokens", "Prompt tokens computed.", labels=["cause"])
+    for cause, tokens in stats.counters.computed_tokens.items():
+        computed.add_metric([cause], tokens)
+    yield computed
 
     seconds = Summary("kvplug_pool_request_seconds", "Time to answer.", labels=["request"])
     for request, latency in stats.latencies.items():

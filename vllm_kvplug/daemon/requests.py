@@ -20,6 +20,7 @@ from vllm_kvplug.rpc.protocol import (
     Reply,
     Request,
     Reserve,
+    Served,
     Watch,
     check_scope,
 )
@@ -38,7 +39,7 @@ class RequestHandler:
         check_scope(scope)
         self.scope, self.session = scope, Session(pool, scope)
         self.leases: dict[int, Lease] = {}
-        self.closed = False
+        self.closed = self.is_private = False
         self._pool = pool
         self._changes: ChangeLog | None = None
 
@@ -94,6 +95,11 @@ class RequestHandler:
             case Commit() | Release():
                 if request.lease != NO_LEASE:
                     self._end(request)
+                return Done()
+            case Served(outcomes, is_private):
+                self.is_private = is_private
+                for outcome in outcomes:
+                    self._pool.counters.add_outcome(outcome)
                 return Done()
             case Watch():
                 self._changes = self._changes or ChangeLog(self._pool, self.session.tree)

@@ -70,6 +70,7 @@ class Server:
         stats.pid = os.getpid()
         stats.uptime_seconds = time.monotonic() - self._started_at
         stats.clients = sum(connection.handler is not None for connection in self._connections)
+        stats.private_engines = sum(c.handler.is_private for c in self._connections if c.handler)
         stats.latencies = dict(self._latencies)
         stats.tiers = self.tiers.stats() if self.tiers else {}
         return stats

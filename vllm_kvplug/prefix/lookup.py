@@ -48,6 +48,8 @@ class Hit:
     resident_chunks: int = 0
     matched_tokens: int = 0
     """How far the prompt follows stored chunks, with or without a resume point."""
+    is_cut_short: bool = False
+    """Whether a tier claimed more, which did not arrive in time or at all."""
 
     def shortfall_tokens(self, prompt_tokens: int, local_tokens: int = 0) -> int:
         """Tokens that chunks hold, but that are recomputed because no resume point is there."""
@@ -106,7 +108,7 @@ class _Search:
         self._resident_chunks = self._stored_chunks = self._matched_chunks = 0
         self._point: Point | None = None
         self._tier: str | None = None
-        self._point_fetches = 0
+        self._point_fetches, self._is_cut_short = 0, False
 
     @property
     def have(self) -> int:
@@ -124,7 +126,9 @@ class _Search:
         position = self.have if self.have > self._above else 0
         point = self._point if self._point and self._point.position == position else None
         matched_tokens = self._matched_chunks * self._size
-        return Hit(position, point, self._tier, self._resident_chunks, matched_tokens)
+        return Hit(
+            position, point, self._tier, self._resident_chunks, matched_tokens, self._is_cut_short
+        )
 
     def in_memory(self, matches: Sequence[Matched]) -> Steps[None]:
         chunks = min(match.resident_chunks for match in matches)
@@ -230,7 +234,9 @@ class _Search:
         if chunks < depth:
             self._resident_chunks = self._stored_chunks = chunks
         self._resident_chunks = max(self._resident_chunks, chunks)
-        return all(answer.point_resident for answer in answers)
+        has_point = all(answer.point_resident for answer in answers)
+        self._is_cut_short |= chunks < depth or (point is not None and not has_point)
+        return has_point
 
 
 def _in_all(lists: Iterable[Iterable[int]]) -> set[int]:

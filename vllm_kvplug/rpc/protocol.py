@@ -24,6 +24,7 @@ from vllm_kvplug.prefix.entries import (
     Scope,
 )
 from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.outcome import Outcome
 from vllm_kvplug.prefix.queries import Answer, Query
 from vllm_kvplug.shm.slots import Slot
 from vllm_kvplug.shm.stats import PoolStats
@@ -103,6 +104,14 @@ class Changes(Message, frozen=True):
     """Whether changes were lost, so that all earlier knowledge is in doubt."""
 
 
+class Served(Message, frozen=True):
+    """From a scheduler, for `kvplug stats`: its latest requests. The reply is `Done`."""
+
+    outcomes: list[Outcome]
+    is_private: bool
+    """Whether the engine's namespace is its own, so that it shares nothing."""
+
+
 class Hello(Message, frozen=True):
     """A connection's first message. With no scope, it can only ask for `Stats` and `Stop`."""
 
@@ -137,7 +146,7 @@ class Refused(Message, frozen=True):
     reason: Annotated[str, Meta(max_length=1000)]
 
 
-Request = Query | Reserve | Pin | Commit | Release | Watch | Hello | Stats | Stop
+Request = Query | Served | Reserve | Pin | Commit | Release | Watch | Hello | Stats | Stop
 Reply = Answer | Granted | Missing | Done | Changes | Welcome | Report | Refused
 
 

@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.outcome import MissCause, Outcome
 
 CHUNK_HIT = "chunk"
 """The kind of a hit that ends on a chunk, with no resume point."""
@@ -29,6 +30,20 @@ class Counters(Struct):
     stores_cut_short: int = 0
     """Reservations of which some part did not fit."""
     refused_requests: int = 0
+    prompt_tokens: int = 0
+    """This and the next three are as engines report them, and the three add up to this one."""
+    engine_tokens: int = 0
+    loaded_tokens: int = 0
+    computed_tokens: dict[str, int] = field(
+        default_factory=lambda: dict.fromkeys(map(str, MissCause), 0)
+    )
+
+    def add_outcome(self, outcome: Outcome) -> None:
+        self.prompt_tokens += outcome.prompt_tokens
+        self.engine_tokens += outcome.engine_tokens
+        self.loaded_tokens += outcome.resumed_tokens - outcome.engine_tokens
+        for cause, tokens in outcome.computed_tokens().items():
+            self.computed_tokens[cause] = self.computed_tokens.get(cause, 0) + tokens
 
     def advice(self) -> str | None:
         """The likely cause, if the pool stores but never hits."""
@@ -79,6 +94,8 @@ class PoolStats(Struct, kw_only=True):
     pid: int = 0
     uptime_seconds: float = 0.0
     clients: int = 0
+    private_engines: int = 0
+    """Engines whose keys no other engine, or later run, can derive."""
     size_bytes: int
     used_bytes: int
     entries: int

@@ -38,6 +38,9 @@ class Job:
     loads: list = field(default_factory=list)
     """The tokens of each load that the connector began."""
 
+    kv_transfer_params: dict | None = None
+    """What the connector returned with the reply."""
+
     @property
     def reused(self):
         return self.starts[0]
@@ -147,6 +150,7 @@ class Engine:
                 job = self.executor.jobs[output.request_id]
                 job.reply += output.new_token_ids
                 job.finished |= output.finished
+                job.kv_transfer_params = output.kv_transfer_params
                 assert str(output.finish_reason) != "error"
                 assert job.text == job.script.tokens[: len(job.text)]
         if not ran_model:

@@ -13,6 +13,7 @@ class Req(Protocol):
     prefix_len: int
     cached_tokens: int
     time_stats: Any
+    customized_info: dict[str, list[Any]] | None
     extend_end: int | None
     bidir_prefix_len: int
     mamba_branching_seqlen: int | None

@@ -4,7 +4,6 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
-from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -15,9 +14,11 @@ from sglang.srt.runtime_context import get_parallel
 from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.connector.deployment import host_of, kv_heads_of_every_layer
+from vllm_kvplug.connector.identity import PRIVATE_AFTER_RESET
 from vllm_kvplug.connector.jobs import JobResult, LoadJob
 from vllm_kvplug.connector.lookups import LookupThread, PendingLookup, SchedulerContext
 from vllm_kvplug.connector.mover import Mover
+from vllm_kvplug.connector.outcomes import explain
 from vllm_kvplug.connector.points import Points
 from vllm_kvplug.connector.pools import EnginePools, HostPool
 from vllm_kvplug.engines.sglang import compat
@@ -28,11 +29,14 @@ from vllm_kvplug.engines.sglang.interfaces import PoolTransfer, RadixCache, Req
 from vllm_kvplug.engines.sglang.lookups import RankLookup, agree
 from vllm_kvplug.engines.sglang.namespace import Namespace
 from vllm_kvplug.engines.sglang.nodes import NodeStore, path_hashes
+from vllm_kvplug.engines.sglang.options import attach_explanation, options_of
 from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
 from vllm_kvplug.engines.sglang.points import PointTracker, read_prompt
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
+from vllm_kvplug.prefix.outcome import MissCause
+from vllm_kvplug.rpc.protocol import Served
 from vllm_kvplug.transfer.select import copier_for
 
 logger = logging.getLogger(__name__)
@@ -86,6 +90,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         self._context = SchedulerContext(schema, self._points.chooser, pools)
         self._lookups = LookupThread(pools) if is_first_on_host else None
         self._mover = Mover(settings, schema, scope, held, copier, counts_hits=is_first_on_host)
+        self._is_private, self._has_seen_opt_out = deployment.is_private, False
         self._timed = WeakSet[Req]()
         self._running: set[Future[Any]] = set()
         self._offloads: deque[tuple[Future[bool], NodeStore]] = deque()
@@ -111,7 +116,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         lookup = RankLookup(
             self._context, chain, prompt, local_tokens, chain.last_position, request=request
         )
-        if reads_prompt_positions(request):
+        if not _may_load(request):
             lookup.hit = Hit()
         elif self._lookups:
             return self._track(self._lookups.submit(lookup))
@@ -133,11 +138,23 @@ class KVPlugLinker(UnifiedCacheLinker):
         self._points.record_lookup(result, found)
         tokens = range(result.local_tokens, found.position)
         pages = len(tokens) // self._geometry.position_step_tokens
-        return pages, partial(self._load, result.chain, tokens) if tokens else None
+        if not tokens:
+            self._report(result, loaded_tokens=0)
+            return 0, None
+
+        def load(transfers: Sequence[PoolTransfer]) -> Future[bool]:
+            def report(is_ok: bool) -> None:
+                self._report(result, len(tokens) * is_ok, None if is_ok else MissCause.LOAD_FAILED)
+
+            return self._when_done(
+                self._mover.load(self._load_job(result.chain, tokens, transfers)), report
+            )
+
+        return pages, load
 
     def offload(self, transfers: Sequence[PoolTransfer], session_id: str | None = None) -> bool:
         """All ranks must queue the same offloads, so one that fails on this rank is queued too."""
-        if not self._namespace.is_fresh():
+        if not self._may_store(compat.INSERTING_REQUEST.get()):
             return False
         node = NodeStore(self._schema, self._cache, compat.NODE.get())
         points: Points = {}
@@ -151,7 +168,7 @@ class KVPlugLinker(UnifiedCacheLinker):
 
     def publish_inserted_kv(self, transfers: Sequence[PoolTransfer]) -> Future[bool] | None:
         """SGLang calls this after every insert, even one that only adds a state or a window."""
-        if (request := compat.INSERTING_REQUEST.get()) is None or not self._namespace.is_fresh():
+        if (request := compat.INSERTING_REQUEST.get()) is None or not self._may_store(request):
             return None
         node = NodeStore(self._schema, self._cache, compat.NODE.get())
         points = self._points.take_at(request, node.end)
@@ -171,7 +188,9 @@ class KVPlugLinker(UnifiedCacheLinker):
         """SGLang has dropped all its KV, as it does after a weight update."""
         self._finish_all()
         self._namespace.reset()
-        logger.info("kvplug: after a flush, this server shares no cache until it restarts")
+        logger.warning(PRIVATE_AFTER_RESET)
+        if self._lookups:
+            self._lookups.tell(Served([], is_private=True))
 
     def close(self) -> None:
         self._finish_all()
@@ -202,9 +221,32 @@ class KVPlugLinker(UnifiedCacheLinker):
                 self._timed.add(request)
                 self._context.prefill_rate.record(tokens, seconds)
 
-    def _load(
+    def _may_store(self, request: Req | None) -> bool:
+        """SGLang may offload a node with no request at hand. It could then be anyone's."""
+        opts_out = (
+            self._has_seen_opt_out if request is None else not options_of(request).store_tokens
+        )
+        self._has_seen_opt_out |= opts_out
+        return not opts_out and self._namespace.is_fresh()
+
+    def _report(
+        self, lookup: RankLookup, loaded_tokens: int, fault: MissCause | None = None
+    ) -> None:
+        if self._lookups is None or lookup.hit is None:
+            return
+        request = lookup.request
+        if lookup.failed or not _may_load(request):
+            fault = MissCause.POOL_UNAVAILABLE if lookup.failed else MissCause.NOT_ALLOWED
+        outcome = explain(
+            lookup.prompt.length, lookup.hit, lookup.local_tokens, loaded_tokens, fault
+        )
+        if options_of(request).explain:
+            attach_explanation(request, outcome)
+        self._lookups.tell(Served([outcome], self._is_private or self._namespace.has_moved))
+
+    def _load_job(
         self, chain: PageChain, tokens: range, transfers: Sequence[PoolTransfer]
-    ) -> Future[bool]:
+    ) -> LoadJob:
         geometry, position = self._geometry, tokens.stop
         by_name = {transfer.name: transfer.device_indices for transfer in transfers}
         slots = [by_name[POOL_NAMES[type(group)]] for group in geometry.groups]
@@ -217,7 +259,7 @@ class KVPlugLinker(UnifiedCacheLinker):
             # The pool pins a point by its key, and knows its kind.
             point = self._schema.point(chain, position, PointKind.BOUNDARY)
         tables = PageTables(geometry, position, slots, self.record_transfer_ready)
-        return self._outcome(self._mover.load(LoadJob(chain.keys(position), point, tokens, tables)))
+        return LoadJob(chain.keys(position), point, tokens, tables)
 
     def _store(self, node: NodeStore, points: Points) -> Future[bool]:
         try:
@@ -225,12 +267,15 @@ class KVPlugLinker(UnifiedCacheLinker):
         except Exception:
             logger.exception("kvplug could not read a radix node, and did not store it")
             return _done(False)
-        return self._outcome(self._mover.store(job))
+        return self._when_done(self._mover.store(job))
 
-    def _outcome(self, job: Future[JobResult]) -> Future[bool]:
+    def _when_done(
+        self, job: Future[JobResult], before: Callable[[bool], None] = lambda _: None
+    ) -> Future[bool]:
         """A future that cannot be cancelled, since SGLang frees the job's pages once it is done."""
         outcome: Future[bool] = Future()
         outcome.set_running_or_notify_cancel()
+        job.add_done_callback(lambda _: before(job.result().ok))
         job.add_done_callback(lambda _: outcome.set_result(job.result().ok))
         return self._track(outcome)
 
@@ -243,6 +288,10 @@ class KVPlugLinker(UnifiedCacheLinker):
         wait(self._running.copy())
         while self._offloads:
             self.pop_completed_offload()
+
+
+def _may_load(request: Req) -> bool:
+    return options_of(request).load_tokens > 0 and not reads_prompt_positions(request)
 
 
 def _done(result: Any) -> Future[Any]:

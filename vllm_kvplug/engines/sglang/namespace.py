@@ -35,6 +35,10 @@ class Namespace:
         changes = self._resets + _weight_updates() - self._first_updates
         return derive_key(self._secret.hex(), changes) if changes else self._public
 
+    @property
+    def has_moved(self) -> bool:
+        return self.root != self._public
+
     def reset(self) -> None:
         """SGLang has flushed its caches."""
         self._resets += 1

@@ -19,6 +19,7 @@ from vllm_kvplug.engines.sglang.config import reads_prompt_positions
 from vllm_kvplug.engines.sglang.interfaces import Req
 from vllm_kvplug.engines.sglang.lookups import AgreedHit, RankLookup
 from vllm_kvplug.engines.sglang.metrics import LinkerMetrics
+from vllm_kvplug.engines.sglang.options import options_of
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.prefix.marks import ChatMarks
@@ -64,7 +65,7 @@ class PointTracker:
 
     def cut(self, request: Req, step: range) -> int | None:
         """How many of the tokens `step` to prefill now; None for all."""
-        if reads_prompt_positions(request):
+        if reads_prompt_positions(request) or not options_of(request).store_tokens:
             return None
         grid = self._grid_tokens
         last_state = step.start + len(step) // grid * grid

@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 from typing import Any
 
+import msgspec
 import torch
 from vllm import envs
 from vllm.distributed import kv_transfer
@@ -112,13 +113,16 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def request_finished_all_groups(
         self, request: VllmRequest, block_ids: Tables
-    ) -> tuple[bool, None]:
+    ) -> tuple[bool, dict[str, Any] | None]:
         self._scheduler.finish(request, block_ids)
         if not self._scheduler.requests and (worker := self._in_process_worker()):
             self._scheduler.flush_stores(worker)
-        return False, None
+        outcome = self._scheduler.explanations.pop(request.request_id, None)
+        return False, {"kvplug": msgspec.to_builtins(outcome)} if outcome else None
 
-    def request_finished(self, request: VllmRequest, block_ids: list[int]) -> tuple[bool, None]:
+    def request_finished(
+        self, request: VllmRequest, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, [block_ids])
 
     def has_pending_push_work(self) -> bool:

@@ -1,6 +1,7 @@
 """Translates the calls of vLLM's scheduler into the events of `connector.request.RequestState`,
 and collects the loads and stores that the workers run with each step."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.connector.deployment import WorkerInfo, host_of
-from vllm_kvplug.connector.identity import random_key
+from vllm_kvplug.connector.identity import PRIVATE_AFTER_RESET, random_key
 from vllm_kvplug.connector.jobs import StoreJob, Tables
 from vllm_kvplug.connector.lookups import SchedulerContext
 from vllm_kvplug.connector.points import PointChooser
@@ -26,6 +27,11 @@ from vllm_kvplug.engines.vllm.replies import ReplyStores
 from vllm_kvplug.engines.vllm.staleness import Names, StaleBlockGuard
 from vllm_kvplug.engines.vllm.worker import ConnectorWorker
 from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.outcome import Outcome
+from vllm_kvplug.prefix.requested import read_options
+from vllm_kvplug.rpc.protocol import Served
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -82,6 +88,12 @@ class ConnectorScheduler:
         """The requests that have blocks and are not yet decoding."""
         self._sampling: list[_VllmRequestState] = []
         """The requests whose last prefill step is still running."""
+        self._outcomes: list[Outcome] = []
+        self.explanations: dict[str, Outcome] = {}
+        """For the requests that asked for one, until they finish."""
+        self._is_private = deployment.is_private
+        if self._is_private:
+            self._report()
         self._with_hits: list[RequestState] = []
         """The requests for which this step has offered vLLM a load."""
         self._step = StepMetadata(deployment=deployment)
@@ -129,6 +141,8 @@ class ConnectorScheduler:
             self._prefill_step(self._prefilling[request_id], output)
         while self._with_hits:
             self._with_hits.pop().pin_while_waiting()
+        if self._outcomes:
+            self._report()
         self.watcher.advance(self.stats)
         step, self._step = self._step, StepMetadata()
         step.queries, step.idle = self._pools.end_step(), not scheduled
@@ -163,7 +177,9 @@ class ConnectorScheduler:
     def reset(self) -> None:
         """The weights may have changed. Other engines share the pool, so we move to a private
         namespace and clear nothing."""
-        self._chains.namespace = random_key()
+        self._chains.namespace, self._is_private = random_key(), True
+        logger.warning(PRIVATE_AFTER_RESET)
+        self._report()
         for request_id, state in list(self.requests.items()):
             state.may_store = False  # What it has computed so far belongs to neither namespace.
             if not state.was_allocated:
@@ -174,8 +190,13 @@ class ConnectorScheduler:
         self._pools.close()
 
     def _add(self, request: VllmRequest, preempted: RequestState | None) -> _VllmRequestState:
-        may_load = self._roles.is_kv_consumer and compat.may_reuse(request)
-        may_store = self._roles.is_kv_producer and not request.resumable
+        options = read_options(request.kv_transfer_params)
+        may_load = (
+            self._roles.is_kv_consumer and compat.may_reuse(request) and options.load_tokens > 0
+        )
+        may_store = (
+            self._roles.is_kv_producer and not request.resumable and options.store_tokens > 0
+        )
         if preempted:
             preempted.end(RequestStatus.PREEMPTED)
             may_load &= preempted.may_load
@@ -186,7 +207,7 @@ class ConnectorScheduler:
             self.stats.skipped(PointKind.REQUESTED, "invalid", ignored)
         names, preemptions = self._chains.names(request), request.num_preemptions
         state = self.requests[request.request_id] = _VllmRequestState(
-            self._context, chain, prompt, may_load, may_store, request, preemptions, names
+            self._context, chain, prompt, may_load, may_store, options, request, preemptions, names
         )
         if request.resumable:  # Streaming input rewrites tokens that we would already have hashed.
             state.abandon_lookup()
@@ -203,7 +224,12 @@ class ConnectorScheduler:
             if state.hit and self._context.schema.geometry.needs_point:
                 self.stats.began_prefill(state, state.hit, start)
             state.may_store = state.may_store and self._is_fresh(state, start, output)
+        is_first_step = not (state.step_ends or state.preemptions)
         state.schedule_prefill_step(step)
+        if is_first_step and state.outcome:
+            self._outcomes.append(state.outcome)
+            if state.options.explain:
+                self.explanations[request.request_id] = state.outcome
         if state.status is RequestStatus.DECODING:
             self._sampling.append(self._prefilling.pop(request.request_id))
         if state.may_store:
@@ -211,6 +237,10 @@ class ConnectorScheduler:
             checkpoints = blocks.boundary_state_offloads.get(request.request_id, ())
             tables = blocks.get_block_ids(request.request_id)
             self._submit(request, self._prefills.after_step(state, step, tables, checkpoints))
+
+    def _report(self) -> None:
+        outcomes, self._outcomes = self._outcomes, []
+        self._pools.tell(Served(outcomes, self._is_private))
 
     def _time_prefills(self) -> None:
         running, self._sampling = self._sampling, []
