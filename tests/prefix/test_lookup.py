@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Chain, derive_key
-from vllm_kvplug.prefix.lookup import MAX_POINT_FETCHES, TierTerms, look_up
+from vllm_kvplug.prefix.lookup import MAX_POINT_FETCHES, TierCosts, look_up
 from vllm_kvplug.prefix.queries import (
     CellsFound,
     ChunksFound,
@@ -80,7 +80,7 @@ class Host:
 
 def hit_of(schema, hosts, length, above=0):
     lookup, answers = (
-        look_up(chain_of(length), schema, above, length - 1, TierTerms(min_gain_tokens=1)),
+        look_up(chain_of(length), schema, above, length - 1, TierCosts(min_gain_tokens=1)),
         None,
     )
     try:

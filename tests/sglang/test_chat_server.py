@@ -71,6 +71,11 @@ def test_a_chat_resumes_on_the_page_before_its_last_message(tmp_path):
                 assert cold.reused == 0
                 assert answers[name].gap(cold) < RIGHT_GAP
 
+            sampling = {"max_new_tokens": 1, "custom_params": {"kvplug_explain": True}}
+            body = {"input_ids": tokens(70, seed=9), "sampling_params": sampling}
+            told = server.http.post("/generate", json=body).json()["meta_info"]["kvplug"][0]
+            assert (told["prompt_tokens"], told["cause"]) == (70, "not_stored")
+
             with zeroed(memory_of(pool)):
                 wrong = from_the_pool("user 2")
             assert wrong.reused

@@ -17,7 +17,7 @@ from tests.storage.backends import S3, Disk, Redis
 from tests.support.dict_tier import DictTier, TieredPool
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
-from vllm_kvplug.prefix.lookup import Hit, TierTerms, look_up, run
+from vllm_kvplug.prefix.lookup import Hit, TierCosts, look_up, run
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 from vllm_kvplug.rpc.protocol import Commit, Pin, Reserve
@@ -100,6 +100,6 @@ def test_the_first_release_s_records_are_found_and_read(backend):
         schema = SimpleNamespace(
             geometry=GEOMETRY, point=lambda _, at, kind: replace(POINT, kind=kind)
         )
-        hit = run(look_up(CHAIN, schema, 0, 99, TierTerms(min_gain_tokens=1)), ask)
+        hit = run(look_up(CHAIN, schema, 0, 99, TierCosts(min_gain_tokens=1)), ask)
         assert hit == Hit(50, POINT, pool.tiers[0].name, 1, 32)
         assert payloads_in(talker.view, talker.call(Pin(KEYS, 0, POINT.key, [0, 1]))) == PAYLOADS

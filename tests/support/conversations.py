@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
-from vllm_kvplug.prefix.lookup import TierTerms, look_up, run
+from vllm_kvplug.prefix.lookup import TierCosts, look_up, run
 from vllm_kvplug.prefix.queries import Fetch
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
@@ -15,7 +15,7 @@ from vllm_kvplug.rpc.protocol import Commit, Missing, Pin, Release, Reserve
 
 CHUNK_TOKENS = 320
 STATE_BYTES = 70_000
-ALWAYS_WORTH_IT = TierTerms(min_gain_tokens=1, prefill_tokens_per_s=0.001)
+ALWAYS_WORTH_IT = TierCosts(min_gain_tokens=1, prefill_tokens_per_s=0.001)
 
 
 def scope_of(chunk_bytes=20_000, local=(True, True, True, True), needs_point=True):
@@ -70,13 +70,13 @@ class Talker:
         keys = self.chain(tokens).keys(len(tokens))
         self.call(Commit(self.call(Reserve(keys, 0, points, self.parts)).lease))
 
-    def resume(self, tokens, terms=ALWAYS_WORTH_IT):
+    def resume(self, tokens, costs=ALWAYS_WORTH_IT):
         """The deepest position at which `tokens` can go on. Its bytes are checked."""
         chain, schema = (
             self.chain(tokens),
             SimpleNamespace(geometry=self.geometry, point=self.point),
         )
-        hit = run(look_up(chain, schema, 0, len(tokens), terms), self._ask)
+        hit = run(look_up(chain, schema, 0, len(tokens), costs), self._ask)
         self.kind, self.tier = hit.point and hit.point.kind, hit.tier
         if hit.position:
             self._check(chain.keys(hit.position), hit.point and hit.point.key)

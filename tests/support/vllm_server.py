@@ -60,6 +60,7 @@ class Answer:
     reused: int
     seconds: float
     text: str = ""
+    kv_transfer_params: dict | None = None
 
     @property
     def transcript(self):
@@ -94,9 +95,10 @@ class VllmServer(ServerProcess):
 
     def complete(self, prompt, max_tokens=4, **fields):
         body = {"prompt": prompt, "max_tokens": max_tokens, "logprobs": 20}
-        _, choice, reused, seconds = self._generate("/v1/completions", body | fields)
+        response, choice, reused, seconds = self._generate("/v1/completions", body | fields)
         logprobs = (choice["logprobs"] or {}).get("top_logprobs")
-        return Answer(prompt, choice["token_ids"], logprobs, reused, seconds, choice["text"])
+        told = response.get("kv_transfer_params")
+        return Answer(prompt, choice["token_ids"], logprobs, reused, seconds, choice["text"], told)
 
     def chat(self, messages, max_tokens=4, **fields):
         body = {

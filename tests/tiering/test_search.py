@@ -9,7 +9,7 @@ import pytest
 from tests.support.conversations import CHUNK_TOKENS, POINTS, TOKENS, prompt, scope_of
 from tests.support.dict_tier import DictTier
 from vllm_kvplug.prefix.entries import PointKind
-from vllm_kvplug.prefix.lookup import TierTerms
+from vllm_kvplug.prefix.lookup import TierCosts
 from vllm_kvplug.prefix.queries import Fetch, SearchChunks
 from vllm_kvplug.storage import questions
 from vllm_kvplug.storage.tier import RecordId
@@ -26,9 +26,9 @@ def test_a_hit_in_memory_asks_no_tier_unless_it_could_add_enough(pool_on):
     talker.store(TOKENS, POINTS)
     pool.drain()
     tier.calls.clear()
-    assert talker.resume(TOKENS[:2900], TierTerms()) == 2777
+    assert talker.resume(TOKENS[:2900], TierCosts()) == 2777
     assert not tier.calls
-    assert talker.resume(TOKENS, TierTerms()) == 2777
+    assert talker.resume(TOKENS, TierCosts()) == 2777
     assert asks(tier)
 
 
@@ -39,9 +39,9 @@ def test_a_tier_that_is_slower_than_the_prefill_it_could_save_is_not_asked(pool_
     for seed in range(4):
         talker.resume(prompt(seed, 1000))
     tier.calls.clear()
-    assert talker.resume(TOKENS, TierTerms(prefill_tokens_per_s=1e6)) == 0
+    assert talker.resume(TOKENS, TierCosts(prefill_tokens_per_s=1e6)) == 0
     assert not tier.calls
-    assert talker.resume(TOKENS, TierTerms(prefill_tokens_per_s=1)) == 2777
+    assert talker.resume(TOKENS, TierCosts(prefill_tokens_per_s=1)) == 2777
 
 
 @pytest.mark.slow

@@ -60,9 +60,9 @@ class PendingLookup:
         self.hit: Hit | None = None
         self.failed = False
         self.started_at = time.monotonic()
-        terms = self.context.prefill_rate.terms if self.asks_tiers else None
+        costs = self.context.prefill_rate.costs if self.asks_tiers else None
         self._queries = look_up(
-            self.chain, self.context.schema, self.local_tokens, self.limit, terms
+            self.chain, self.context.schema, self.local_tokens, self.limit, costs
         )
         self._query: Query
         self._query_id: int | None = None
@@ -92,7 +92,7 @@ class PendingLookup:
             replies, waited_s = answered
             self._left_s -= waited_s
             query = self._query
-            # The pool has waited as long as it was told to, whether or not we polled meanwhile.
+            # Extend the deadline for a load that is on course to beat recomputing.
             if isinstance(query, Fetch) and any(reply.is_arriving for reply in replies):
                 recompute_s = query.recompute_s - max(waited_s, query.wait_s)
                 if recompute_s > 0 and query.wait_s:
@@ -141,7 +141,7 @@ class LookupThread:
     def _run(self) -> None:
         while self._take_submitted():
             self._pools.end_step()
-            # The newest first: memory may answer those at once, and only they can block.
+            # Newest first: only a query's first poll waits for the pool, and that wait is limited.
             for lookup in list(reversed(self._running)):
                 try:
                     if lookup.poll():

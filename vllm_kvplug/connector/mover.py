@@ -104,7 +104,7 @@ class Mover:
         self._stores.close()
 
     def _store(self, client: PoolClient, job: StoreJob, after: object) -> Slices:
-        yield from ()  # One slice: a call on the connection may end its other reservations.
+        yield from ()  # A store is a single slice.
         self._check_groups(job.tables, *(snapshot.tables for snapshot in job.snapshots))
         for group_index, table, tokens in job.reads(self._geometry):
             for shard in self._shards.values():

@@ -1,6 +1,6 @@
 """Measures the engine's prefill speed, which says how long a tier is worth waiting for."""
 
-from vllm_kvplug.prefix.lookup import TierTerms
+from vllm_kvplug.prefix.lookup import TierCosts
 
 MIN_TOKENS = 128
 """A shorter prefill shows the cost of a step, and not that of a token."""
@@ -14,11 +14,11 @@ class PrefillRate:
     """
 
     def __init__(self) -> None:
-        self.terms = TierTerms()
+        self.costs = TierCosts()
         self._tokens = self._seconds = 0.0
 
     def record(self, tokens: int, seconds: float) -> None:
         if tokens >= MIN_TOKENS and seconds > 0:
             self._tokens = _DECAY * self._tokens + tokens
             self._seconds = _DECAY * self._seconds + seconds
-            self.terms = TierTerms(prefill_tokens_per_s=self._tokens / self._seconds)
+            self.costs = TierCosts(prefill_tokens_per_s=self._tokens / self._seconds)

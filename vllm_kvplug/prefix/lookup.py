@@ -58,7 +58,7 @@ class Hit:
 
 
 @dataclass(frozen=True, slots=True)
-class TierTerms:
+class TierCosts:
     """When a tier is worth waiting for."""
 
     min_gain_tokens: int = 128
@@ -74,18 +74,18 @@ Lookup = Steps[Hit]
 
 
 def look_up(
-    chain: Chain, schema: Schema, above: int, limit: int, terms: TierTerms | None = None
+    chain: Chain, schema: Schema, above: int, limit: int, costs: TierCosts | None = None
 ) -> Lookup:
     """Find the deepest position `p`, `above < p <= limit`, and make what it needs resident.
 
-    With no `terms`, only memory is asked.
+    `above` is the hit in the engine's own cache. With no `costs`, only memory is asked.
     """
     search = _Search(chain, schema, above, min(limit, chain.last_position))
     matches: Sequence[Matched] = yield Match(search.keys)
     yield from search.in_memory(matches)
     has_tiers = any(match.has_tiers for match in matches)
-    if terms and has_tiers and search.limit - search.have >= terms.min_gain_tokens:
-        yield from search.in_tiers(matches, terms)
+    if costs and has_tiers and search.limit - search.best_position >= costs.min_gain_tokens:
+        yield from search.in_tiers(matches, costs)
     return search.hit()
 
 
@@ -111,10 +111,10 @@ class _Search:
         self._point_fetches, self._is_cut_short = 0, False
 
     @property
-    def have(self) -> int:
+    def best_position(self) -> int:
         """The deepest position that the engine, or the pool's memory, has so far."""
         point = self._usable_point.position if self._usable_point else 0
-        return max(self._above, point, self._reach(self._resident_chunks))
+        return max(self._above, point, self._chunk_position(self._resident_chunks))
 
     @property
     def _usable_point(self) -> Point | None:
@@ -123,7 +123,7 @@ class _Search:
         return point if point and point.position // self._size <= self._resident_chunks else None
 
     def hit(self) -> Hit:
-        position = self.have if self.have > self._above else 0
+        position = self.best_position if self.best_position > self._above else 0
         point = self._point if self._point and self._point.position == position else None
         matched_tokens = self._matched_chunks * self._size
         return Hit(
@@ -136,14 +136,14 @@ class _Search:
         positions = _in_all(match.positions for match in matches)
         self._point = next((point for point, _ in (yield from self._find(Find, positions))), None)
 
-    def in_tiers(self, matches: Sequence[Matched], terms: TierTerms) -> Steps[None]:
+    def in_tiers(self, matches: Sequence[Matched], costs: TierCosts) -> Steps[None]:
         # One host may have a point in memory that another has only in a tier.
         in_memory = _in_any(match.positions for match in matches) if len(matches) > 1 else set()
         known, last = self._resident_chunks, len(self.keys) - 1
         for search in range(MAX_SEARCHES):
-            recompute_s = terms.recompute_s(self.limit - self.have)
+            recompute_s = costs.recompute_s(self.limit - self.best_position)
             answers: Sequence[ChunksFound] = yield SearchChunks(
-                self.keys[: last + 1], known, self._floor // self._size, recompute_s
+                self.keys[: last + 1], known, self._min_point_position // self._size, recompute_s
             )
             stored = min(answer.stored_chunks for answer in answers)
             if not search:
@@ -153,23 +153,23 @@ class _Search:
             if depths:
                 positions = yield from self._positions_under(depths)
                 positions.update(p for p in in_memory if p >= depths[0] * self._size)
-                if (yield from self._fetch_point(positions, depths, terms)):
+                if (yield from self._fetch_point(positions, depths, costs)):
                     return
             known = last = min(depths[0] - 1 if depths else stored, self._stored_chunks)
-            if not marked or last < self._floor // self._size:
+            if not marked or last < self._min_point_position // self._size:
                 break
-        if self._reach(self._stored_chunks) > self.have:
-            yield from self._fetch(self._stored_chunks, None, terms)
+        if self._chunk_position(self._stored_chunks) > self.best_position:
+            yield from self._fetch(self._stored_chunks, None, costs)
         if (point := self._point) and self._point_fetches:  # Those loads may have evicted it.
             found: Sequence[Found] = yield Find([point.key])
             self._point = point if all(answer.resident for answer in found) else None
 
     @property
-    def _floor(self) -> int:
+    def _min_point_position(self) -> int:
         """A resume point is of use only past this position."""
-        return max(self.have, self._reach(self._stored_chunks))
+        return max(self.best_position, self._chunk_position(self._stored_chunks))
 
-    def _reach(self, chunks: int) -> int:
+    def _chunk_position(self, chunks: int) -> int:
         """How far chunks get with no resume point. The last may be loaded in part."""
         position = 0 if self._geometry.needs_point else min(chunks * self._size, self.limit)
         return position - position % self._geometry.position_step_tokens
@@ -180,8 +180,8 @@ class _Search:
         for depth in reversed(depths):
             first, stop = depth * self._size, min((depth + 1) * self._size, self.limit + 1)
             starts = range(first + -first % step, stop, self._geometry.cell_tokens)
-            # The cell that `have` is in would add few tokens, and other prompts often mark it.
-            useful = (start for start in reversed(starts) if start > self.have)
+            # The cell that `best_position` is in would add few tokens, and other prompts often mark it.
+            useful = (start for start in reversed(starts) if start > self.best_position)
             cells += (range(start, min(start + starts.step, stop), step) for start in useful)
         keys = [self._chain.cell_key(cell.start) for cell in cells]
         answers: Sequence[CellsFound] = yield SearchCells(keys, {d: self.keys[d] for d in depths})
@@ -192,7 +192,10 @@ class _Search:
         self, query: Callable[..., Query], positions: Iterable[int]
     ) -> Steps[Iterable[tuple[Point, bool]]]:
         """The stored points at useful `positions`, deepest first, and whether each is resident."""
-        floor, stop = self._floor, min(self.limit + 1, (self._stored_chunks + 1) * self._size)
+        floor, stop = (
+            self._min_point_position,
+            min(self.limit + 1, (self._stored_chunks + 1) * self._size),
+        )
         useful = sorted((p for p in positions if floor < p < stop), reverse=True)[:MAX_CANDIDATES]
         if not useful:
             return ()
@@ -205,7 +208,7 @@ class _Search:
         )
 
     def _fetch_point(
-        self, positions: Iterable[int], depths: Sequence[int], terms: TierTerms
+        self, positions: Iterable[int], depths: Sequence[int], costs: TierCosts
     ) -> Steps[bool]:
         """Load the deepest point at `positions` that a tier really has. False if none does."""
         query = partial(SearchPoints, chunks=[self.keys[depth] for depth in depths])
@@ -218,16 +221,18 @@ class _Search:
                     return False
                 self._point_fetches += 1
             if self._point_fetches:
-                is_resident = yield from self._fetch(depth, point, terms)
+                is_resident = yield from self._fetch(depth, point, costs)
             if is_resident and depth <= self._resident_chunks:
                 self._point = point
                 return True
         return False
 
-    def _fetch(self, depth: int, point: Point | None, terms: TierTerms) -> Steps[bool]:
+    def _fetch(self, depth: int, point: Point | None, costs: TierCosts) -> Steps[bool]:
         """Whether the point arrived. Chunks that did not arrive no longer count as stored."""
-        gain_tokens = (point.position if point else self._reach(depth)) - self.have
-        query = Fetch(self.keys[: depth + 1], point, recompute_s=terms.recompute_s(gain_tokens))
+        gain_tokens = (
+            point.position if point else self._chunk_position(depth)
+        ) - self.best_position
+        query = Fetch(self.keys[: depth + 1], point, recompute_s=costs.recompute_s(gain_tokens))
         answers: Sequence[Fetched] = yield query
         chunks = min(answer.resident_chunks for answer in answers)
         self._tier = next((answer.tier for answer in answers if answer.tier), self._tier)

@@ -29,7 +29,7 @@ class TierLoad:
         self.batches_started = self.batches_done = 0
         self.suppliers: set[AsyncTier] = set()
         self.settled = asyncio.Event()
-        """Set when there is no point in waiting any longer."""
+        """Set when the load has ended or been turned away, so that its requests stop waiting."""
         self.needs_point = scope.needs_point
         self._pool, self._session = pool, Session(pool, scope)
         tree = self._session.tree

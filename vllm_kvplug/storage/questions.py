@@ -33,7 +33,10 @@ class Questions:
 
     @property
     def latency_s(self) -> float:
-        """The fastest recent call. 0 with too few to tell, so that a tier gets another chance."""
+        """The time of the fastest recent call.
+
+        It is 0 if there were few recent calls, so a tier that was skipped as slow is tried again.
+        """
         recent = [s for at, s in self._latencies if time.monotonic() - at < _LATENCY_AGE_S]
         return min(recent) if len(recent) >= _LATENCY_SAMPLES // 2 else 0.0
 

@@ -50,7 +50,8 @@ class TierSearch:
         self.chunks, absent = min(known_chunks, last), last + 1
         # Most prompts have nothing more in the tier, or all but their last few chunks.
         probes = {self.chunks + 1, *(absent - (1 << bit) for bit in range(last.bit_length()))}
-        markers = _markers(chain, self._spans(first_depth))  # So that a miss takes one round.
+        # If no chunk is found, these markers are needed next. Asking now saves a miss one round.
+        markers = _markers(chain, self._spans(first_depth))
         while depths := sorted(depth for depth in probes if self.chunks < depth < absent):
             await self._ask([*(RecordId(chain[depth], label) for depth in depths), *markers])
             for depth in depths:
