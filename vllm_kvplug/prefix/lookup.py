@@ -180,7 +180,7 @@ class _Search:
         for depth in reversed(depths):
             first, stop = depth * self._size, min((depth + 1) * self._size, self.limit + 1)
             starts = range(first + -first % step, stop, self._geometry.cell_tokens)
-            # The cell that `best_position` is in would add few tokens, and other prompts often mark it.
+            # Skip the cell of `best_position`: it adds few tokens, and other prompts often mark it.
             useful = (start for start in reversed(starts) if start > self.best_position)
             cells += (range(start, min(start + starts.step, stop), step) for start in useful)
         keys = [self._chain.cell_key(cell.start) for cell in cells]
