@@ -7,7 +7,7 @@ MAKEFLAGS += --no-print-directory
 .PHONY: setup demo lint bench soak test test-quick test-core test-engine test-rig test-sglang \
 	test-sglang-rig test-rdma test-pythons test-install test-storm
 
-setup: .venv/.ready .venv/.network-ready .venv-lmcache/.ready .venv-vllm35/.ready
+setup: .venv/.ready .venv/.network-ready .venv/.dynamo-ready .venv-lmcache/.ready .venv-vllm35/.ready
 
 demo: .venv/.ready
 	$(BIN)/python -m scripts.demo
@@ -50,7 +50,7 @@ test-core: setup
 test-engine: setup
 	$(BIN)/pytest tests/engine
 
-test-rig: .venv/.ready .venv-lmcache/.ready .venv-vllm35/.ready
+test-rig: .venv/.ready .venv/.dynamo-ready .venv-lmcache/.ready .venv-vllm35/.ready
 	$(BIN)/pytest tests/rig -m rig
 	PYTHONPATH=.venv-vllm35 $(BIN)/pytest tests/rig -m rig
 
@@ -80,6 +80,10 @@ test-install: .venv/.ready
 
 .venv/.network-ready: .venv/.ready scripts/setup-network.sh
 	scripts/setup-network.sh
+	touch $@
+
+.venv/.dynamo-ready: .venv/.ready scripts/setup-dynamo.sh
+	scripts/setup-dynamo.sh
 	touch $@
 
 .venv-lmcache/.ready: .venv/.ready scripts/setup-lmcache.sh

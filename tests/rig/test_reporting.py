@@ -74,7 +74,8 @@ def test_evicted_chunks_are_withdrawn(own_pool, publishing):
     pool = own_pool("64KiB")
     engine, events = publishing(DENSE.with_settings(resume_points="none"), pool)
     for seed in range(8):
-        engine.run(tokens(200, seed))
+        engine.submit(tokens(200, seed))
+        engine.drain()
     stored, removed = (hashes(events, kind, "CPU") for kind in ("BlockStored", "BlockRemoved"))
     assert set(removed) < set(stored)
     assert len(stored) - len(removed) == 2 * pool.stats().entries

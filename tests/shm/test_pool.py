@@ -248,6 +248,11 @@ def test_a_watch_reports_its_own_scopes_chunks_once(monkeypatch):
     assert [watcher.handle(Watch()).overflowed for _ in range(2)] == [True, False]
 
 
+def test_a_watch_that_continues_on_a_new_connection_has_lost_changes():
+    watcher = RequestHandler(dense_pool(4)[0], DENSE)
+    assert [watcher.handle(Watch(continues=True)).overflowed for _ in range(2)] == [True, False]
+
+
 def test_leases_are_limited_for_each_session():
     pool, session = dense_pool(4)
     store(session, dense(1))

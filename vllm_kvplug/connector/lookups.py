@@ -17,7 +17,7 @@ from vllm_kvplug.connector.pools import EnginePools
 from vllm_kvplug.connector.prefill_rate import PrefillRate
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.keys import Chain
-from vllm_kvplug.prefix.lookup import Hit, look_up
+from vllm_kvplug.prefix.lookup import Hit, SharedChunk, look_up
 from vllm_kvplug.prefix.planner import Prompt
 from vllm_kvplug.prefix.queries import Fetch, Query, TierQuery
 from vllm_kvplug.prefix.shards import Schema
@@ -55,6 +55,7 @@ class PendingLookup:
     local_tokens: int
     limit: int
     asks_tiers: bool = True
+    shared_chunk: SharedChunk | None = None
 
     def __post_init__(self) -> None:
         self.hit: Hit | None = None
@@ -62,7 +63,7 @@ class PendingLookup:
         self.started_at = time.monotonic()
         costs = self.context.prefill_rate.costs if self.asks_tiers else None
         self._queries = look_up(
-            self.chain, self.context.schema, self.local_tokens, self.limit, costs
+            self.chain, self.context.schema, self.local_tokens, self.limit, costs, self.shared_chunk
         )
         self._query: Query
         self._query_id: int | None = None

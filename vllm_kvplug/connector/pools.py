@@ -92,7 +92,7 @@ class EnginePools:
         self.timeout_s = lookup_timeout or DEFAULT_LOOKUP_S
         self.may_extend = lookup_timeout is None
         """Whether a lookup may outlast `timeout_s`, for a load that is making progress."""
-        self._local, self._hosts = local, hosts
+        self._local, self.hosts = local, hosts
         self._ids = itertools.count()
         self._answers: dict[int, list[PoolAnswer]] = {}
         self._outbox: list[PoolQuery] = []
@@ -116,7 +116,7 @@ class EnginePools:
         if any(answer.reply is None for answer in answers):
             self.cancel(query_id)
             raise PoolError("a pool did not answer in time")
-        if len(answers) < self._hosts:
+        if len(answers) < self.hosts:
             return None
         del self._answers[query_id]
         return [answer.reply for answer in answers], max(answer.waited_s for answer in answers)

@@ -16,7 +16,7 @@ from vllm_kvplug.connector.lookups import PendingLookup, SchedulerContext
 from vllm_kvplug.connector.outcomes import explain
 from vllm_kvplug.connector.points import Points
 from vllm_kvplug.prefix.keys import Chain, Key
-from vllm_kvplug.prefix.lookup import Hit
+from vllm_kvplug.prefix.lookup import Hit, SharedChunk
 from vllm_kvplug.prefix.outcome import MissCause, Outcome
 from vllm_kvplug.prefix.planner import Prompt
 from vllm_kvplug.prefix.requested import RequestOptions
@@ -53,6 +53,7 @@ class RequestState:
         """The prompt, and after a preemption the reply so far."""
         self.hit: Hit | None = None
         """The result of the latest lookup that has ended."""
+        self.shared_chunk: SharedChunk | None = None
         self.local_tokens = 0
         """The hit in the engine's own prefix cache."""
         self.lookup_seconds, self.lookup_failed = 0.0, False
@@ -196,7 +197,13 @@ class RequestState:
             else 0
         )
         self._lookup = PendingLookup(
-            self.context, self.chain, self.prompt, local_tokens, limit, asks_tiers
+            self.context,
+            self.chain,
+            self.prompt,
+            local_tokens,
+            limit,
+            asks_tiers,
+            self.shared_chunk,
         )
         return self._lookup
 
@@ -213,6 +220,8 @@ class RequestState:
 
     def _hit_chain(self, hit: Hit) -> list[Key]:
         """With no resume point, a hit may end inside its last chunk."""
+        if hit.shared_chunk:
+            return [*self.chain.keys(hit.position - 1), hit.shared_chunk]
         return self.chain.keys(hit.position + (0 if hit.point else self.chain.chunk_tokens - 1))
 
     def _unpin(self) -> None:

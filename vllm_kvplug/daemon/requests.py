@@ -101,8 +101,8 @@ class RequestHandler:
                 for outcome in outcomes:
                     self._pool.counters.add_outcome(outcome)
                 return Done()
-            case Watch():
-                self._changes = self._changes or ChangeLog(self._pool, self.session.tree)
+            case Watch(continues):
+                self._changes = self._changes or ChangeLog(self._pool, self.session.tree, continues)
                 return Changes(*self._changes.take())
         raise PoolError(f"{type(request).__name__} is not a request for a session")
 

@@ -7,12 +7,12 @@ own tokens, so the number of questions does not depend on what others have store
 """
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from vllm_kvplug.prefix.entries import Point
-from vllm_kvplug.prefix.keys import Chain
+from vllm_kvplug.prefix.keys import Chain, Key
 from vllm_kvplug.prefix.queries import (
     CellsFound,
     ChunksFound,
@@ -50,11 +50,21 @@ class Hit:
     """How far the prompt follows stored chunks, with or without a resume point."""
     is_cut_short: bool = False
     """Whether a tier claimed more, which did not arrive in time or at all."""
+    shared_chunk: Key | None = None
+    """The key of the hit's last chunk, if that is a `SharedChunk`."""
 
     def shortfall_tokens(self, prompt_tokens: int, local_tokens: int = 0) -> int:
         """Tokens that chunks hold, but that are recomputed because no resume point is there."""
         reusable_tokens = min(self.matched_tokens, prompt_tokens - 1)
         return max(reusable_tokens - max(self.position, local_tokens), 0)
+
+
+class SharedChunk(NamedTuple):
+    """Another prompt's chunk, whose KV is also this prompt's up to `position`. The prompt's own
+    keys cannot find it, since a key covers a whole chunk. Of use only with full attention alone."""
+
+    key: Key
+    position: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +84,12 @@ Lookup = Steps[Hit]
 
 
 def look_up(
-    chain: Chain, schema: Schema, above: int, limit: int, costs: TierCosts | None = None
+    chain: Chain,
+    schema: Schema,
+    above: int,
+    limit: int,
+    costs: TierCosts | None = None,
+    shared: SharedChunk | None = None,
 ) -> Lookup:
     """Find the deepest position `p`, `above < p <= limit`, and make what it needs resident.
 
@@ -86,7 +101,7 @@ def look_up(
     has_tiers = any(match.has_tiers for match in matches)
     if costs and has_tiers and search.limit - search.best_position >= costs.min_gain_tokens:
         yield from search.in_tiers(matches, costs)
-    return search.hit()
+    return (yield from search.into_shared_chunk(shared)) if shared else search.hit()
 
 
 def run(lookup: Lookup, ask: Callable[[Query], Any]) -> Hit:
@@ -129,6 +144,17 @@ class _Search:
         return Hit(
             position, point, self._tier, self._resident_chunks, matched_tokens, self._is_cut_short
         )
+
+    def into_shared_chunk(self, shared: SharedChunk) -> Steps[Hit]:
+        """The hit, continued into `shared` if that is resident and adds tokens."""
+        position, depth = min(shared.position, self.limit), (shared.position - 1) // self._size
+        position -= position % self._geometry.position_step_tokens
+        adds_tokens = position > max(self.best_position, depth * self._size)
+        if adds_tokens and depth == self._resident_chunks:
+            matches: Sequence[Matched] = yield Match([*self.keys[: depth + 1], shared.key])
+            if all(match.resident_chunks > depth for match in matches):
+                return replace(self.hit(), position=position, point=None, shared_chunk=shared.key)
+        return self.hit()
 
     def in_memory(self, matches: Sequence[Matched]) -> Steps[None]:
         chunks = min(match.resident_chunks for match in matches)

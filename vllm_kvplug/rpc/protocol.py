@@ -92,7 +92,10 @@ class Done(Message, frozen=True):
 
 
 class Watch(Message, frozen=True):
-    """Which of the scope's chunks were stored or evicted since this connection last asked?"""
+    """Which of the scope's entries were stored or evicted since this connection last asked?"""
+
+    continues: bool = False
+    """Whether the client has asked before. If that was on another connection, changes were lost."""
 
 
 class Changes(Message, frozen=True):
@@ -100,8 +103,11 @@ class Changes(Message, frozen=True):
 
     resident: list[Key]
     evicted: list[Key]
+    """These two are chunks."""
     overflowed: bool
     """Whether changes were lost, so that all earlier knowledge is in doubt."""
+    resident_points: list[Key] = []
+    evicted_points: list[Key] = []
 
 
 class Served(Message, frozen=True):

@@ -1,4 +1,4 @@
-"""Records which of a scope's chunks were stored and evicted, for an engine's KV events."""
+"""Records which of a scope's entries were stored and evicted, for an engine's KV events."""
 
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.shm.index import Entry, Tree
@@ -8,20 +8,27 @@ MAX_WATCHED_CHANGES = 1 << 16
 
 
 class ChangeLog:
-    def __init__(self, pool: Pool, tree: Tree) -> None:
+    def __init__(self, pool: Pool, tree: Tree, starts_late: bool) -> None:
         self._pool = pool
         self._tree = tree
-        self._changes: dict[Key, bool] = {}
-        self._overflowed = False
+        self._changes: dict[Key, tuple[bool, bool]] = {}
+        """Whether each entry is a resume point, and whether it last came or went."""
+        self._overflowed = starts_late
         pool.on_resident.append(self._came)
         pool.on_evicted.append(self._went)
 
-    def take(self) -> tuple[list[Key], list[Key], bool]:
-        """The chunks that became resident, those evicted, and whether changes were lost."""
+    def take(self) -> tuple[list[Key], list[Key], bool, list[Key], list[Key]]:
+        """The chunks that became resident, and those evicted; whether changes were lost; and the
+        same two lists for resume points."""
         changes, self._changes = self._changes, {}
         overflowed, self._overflowed = self._overflowed, False
-        resident = [key for key, came in changes.items() if came]
-        return resident, [key for key, came in changes.items() if not came], overflowed
+
+        def keys(is_point: bool, came: bool) -> list[Key]:
+            return [key for key, change in changes.items() if change == (is_point, came)]
+
+        chunks = keys(is_point=False, came=True), keys(is_point=False, came=False)
+        points = keys(is_point=True, came=True), keys(is_point=True, came=False)
+        return *chunks, overflowed, *points
 
     def close(self) -> None:
         self._pool.on_resident.remove(self._came)
@@ -34,9 +41,9 @@ class ChangeLog:
         self._note(entry, False)
 
     def _note(self, entry: Entry, came: bool) -> None:
-        if entry.tree is self._tree and not entry.point:
+        if entry.tree is self._tree:
             self._changes.pop(entry.key, None)
             if len(self._changes) < MAX_WATCHED_CHANGES:
-                self._changes[entry.key] = came
+                self._changes[entry.key] = entry.point is not None, came
             else:
                 self._overflowed = True

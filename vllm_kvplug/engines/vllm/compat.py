@@ -74,8 +74,12 @@ def read_groups(kv_cache_config: Any) -> list[EngineGroup]:
 
 def lookahead_tokens(vllm_config: Any) -> int:
     """How many tokens past a position a draft layer's KV depends on."""
-    hashed: int = getattr(vllm_config, "num_hash_lookahead_tokens", 0)
-    return max(int(vllm_config.num_prefill_lookahead_tokens), hashed)
+    return max(int(vllm_config.num_prefill_lookahead_tokens), hashed_lookahead_tokens(vllm_config))
+
+
+def hashed_lookahead_tokens(vllm_config: Any) -> int:
+    """How many tokens past a block vLLM's hash of it covers."""
+    return getattr(vllm_config, "num_hash_lookahead_tokens", 0)
 
 
 def mislabels_mid_block_states() -> bool:

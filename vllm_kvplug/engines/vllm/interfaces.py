@@ -32,6 +32,7 @@ class BlockPool(Protocol):
     num_gpu_blocks: int
     hash_block_size: int
     cached_block_hash_to_block: Sized
+    kv_event_queue: list[Any]
     get_num_free_blocks: Callable[[], int]
     get_new_blocks: Callable[[int], list[Any]]
     touch: Callable[[Sequence[Any]], None]
@@ -41,6 +42,7 @@ class BlockPool(Protocol):
 class KVCacheManager(Protocol):
     block_pool: BlockPool
     coordinator: Any
+    kv_cache_event_metadata: Sequence[tuple[str, int | None]]
     mamba_shared_prefix_checkpoint: bool
 
 

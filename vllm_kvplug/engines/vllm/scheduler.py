@@ -66,9 +66,7 @@ class ConnectorScheduler:
             local = HostPool(PoolClient(settings, *deployment.scopes.values()))
             local.client.connect()
         self._pools = EnginePools(settings.lookup_timeout, local, len(deployment.scopes))
-        events, hash_tokens = vllm_config.kv_events_config, self._block_pool.hash_block_size
-        publishes = bool(events and events.enable_kv_cache_events)
-        self.watcher = PoolWatcher(self._pools, geometry, hash_tokens, publishes)
+        self.watcher = PoolWatcher(vllm_config, manager, geometry, self._pools)
 
         cuts_steps = geometry.has_states and compat.hook_step_ends(
             vllm_config, manager, self._step_end
@@ -123,8 +121,7 @@ class ConnectorScheduler:
             return
         if not state.was_allocated:
             self.stats.looked_up(state, hit, load)
-            resident_tokens = hit.resident_chunks * state.chain.chunk_tokens
-            self.watcher.found(request, state.chain.keys(resident_tokens))
+            self.watcher.found(request, state.chain, hit)
         state.was_allocated = True
         self._prefilling[request.request_id] = state
         if load:
@@ -184,7 +181,7 @@ class ConnectorScheduler:
             state.may_store = False  # What it has computed so far belongs to neither namespace.
             if not state.was_allocated:
                 self.requests.pop(request_id).abandon_lookup()
-        self.watcher.forget()
+        self.watcher.forget(store.job for store in self.pending_stores.by_id.values())
 
     def close(self) -> None:
         self._pools.close()
@@ -209,6 +206,7 @@ class ConnectorScheduler:
         state = self.requests[request.request_id] = _VllmRequestState(
             self._context, chain, prompt, may_load, may_store, options, request, preemptions, names
         )
+        state.shared_chunk = self.watcher.shared_chunk(request, chain)
         if request.resumable:  # Streaming input rewrites tokens that we would already have hashed.
             state.abandon_lookup()
         return state
@@ -268,4 +266,4 @@ class ConnectorScheduler:
 
     def _end_stores(self, workers_by_store: Mapping[int, int]) -> None:
         for store in self.pending_stores.report(workers_by_store):
-            self.watcher.stored(store.request, store.job.chain)
+            self.watcher.stored(store.request, store.job)
