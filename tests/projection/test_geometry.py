@@ -8,7 +8,14 @@ from hypothesis import strategies as st
 from tests.support.caches import random_group
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.projection.geometry import Geometry
-from vllm_kvplug.projection.kinds import FullAttention, RecurrentState, SlidingWindow
+from vllm_kvplug.projection.kinds import (
+    ChunkedLocalAttention,
+    FullAttention,
+    RecurrentState,
+    ReplayedWindow,
+    RingBuffer,
+    SlidingWindow,
+)
 
 ATTENTION = FullAttention(12_288, dcp=8)
 STATE = RecurrentState(1_536)
@@ -76,3 +83,21 @@ def test_a_chunk_is_the_same_rows_on_every_rank_or_is_refused_with_one_that_is(r
 )
 def test_a_resume_point_holds_the_tail_whole_window_blocks_and_the_state(group, position, tokens):
     assert Geometry.of([group], 256).point_span(group, position) == tokens
+
+
+@pytest.mark.parametrize(
+    ("position", "first"), [(1, 0), (8_191, 0), (8_192, 8_192), (9_000, 8_192)]
+)
+def test_a_point_of_chunked_local_attention_holds_the_open_run(position, first):
+    local = ChunkedLocalAttention(16, window_tokens=8_192)
+    geometry = Geometry.of([FullAttention(16), local])
+    assert geometry.needs_point
+    assert geometry.point_span(local, position) == range(first, position)
+
+
+@pytest.mark.parametrize("kind", [RingBuffer, ReplayedWindow])
+def test_a_cache_that_is_not_stored_only_limits_positions(kind):
+    unstored = kind(8, step_tokens=64)
+    geometry = Geometry.of([FullAttention(64), unstored])
+    assert (geometry.needs_point, geometry.position_step_tokens) == (False, 64)
+    assert not geometry.point_span(unstored, 320)

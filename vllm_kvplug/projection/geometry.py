@@ -39,7 +39,7 @@ class Geometry:
     @property
     def needs_point(self) -> bool:
         """Whether resuming a request needs a resume point (a state or window) as well as chunks."""
-        return not all(group.in_chunks for group in self.groups)
+        return any(group.needs_point for group in self.groups)
 
     @property
     def has_states(self) -> bool:

@@ -24,7 +24,9 @@ class Group(ABC):
     kind: ClassVar[str]
     """Goes into shard labels, and so into stored keys: never reword it."""
     in_chunks: ClassVar[bool] = False
-    """Whether chunks hold its rows. If not, a request can resume only at a resume point."""
+    """Whether chunks hold its rows."""
+    is_stored: ClassVar[bool] = True
+    """Whether a hit restores it. If not, the engine rebuilds it, as after a hit of its own."""
     is_recurrent: ClassVar[bool] = False
     """Whether each step overwrites it, so that it is valid only where a step ended."""
 
@@ -40,6 +42,11 @@ class Group(ABC):
     @abstractmethod
     def point_span(self, position: int, chunk_tokens: int) -> range:
         """The tokens whose rows a resume point at `position` holds."""
+
+    @property
+    def needs_point(self) -> bool:
+        """Whether only a resume point can restore it."""
+        return self.is_stored and not self.in_chunks
 
     @property
     def position_step_tokens(self) -> int:
@@ -125,6 +132,25 @@ class SlidingWindow(Group):
             raise GeometryError(f"{name} has a window of {self.window_tokens:,} tokens")
 
 
+@dataclass(frozen=True)
+class ChunkedLocalAttention(Group):
+    """Attention within fixed runs of tokens, as in Llama 4. A resume point holds the open run."""
+
+    kind = "chunked local attention"
+
+    window_tokens: int = 0
+    """The length of a run: the model's `attention_chunk_size`."""
+
+    def point_span(self, position: int, chunk_tokens: int) -> range:
+        first = position - position % self.window_tokens
+        return range(first - first % self.tokens_per_block, position)
+
+    def check(self, name: str) -> None:
+        super().check(name)
+        if self.window_tokens < 1:
+            raise GeometryError(f"{name} attends within {self.window_tokens:,} tokens")
+
+
 class RecurrentState(Group):
     """A Mamba, GDN or KDA state: one row, in the block of the last token that it has seen."""
 
@@ -141,3 +167,33 @@ class RecurrentState(Group):
         if self.dcp != 1:
             raise GeometryError(f"{name} has dcp={self.dcp}; DCP does not split a state, use 1")
         super().check(name)
+
+
+@dataclass(frozen=True)
+class Unstored(Group):
+    """A cache that no entry holds. It only limits where a request can resume."""
+
+    is_stored = False
+
+    step_tokens: int = 1
+    """The engine can do without its contents at the multiples of this."""
+
+    def point_span(self, position: int, chunk_tokens: int) -> range:
+        return range(position, position)
+
+    @property
+    def position_step_tokens(self) -> int:
+        return self.step_tokens
+
+
+class RingBuffer(Unstored):
+    """The raw rows of the tokens that have yet to be compressed into one. It has one block per
+    request, and is empty where a compressed row ends."""
+
+    kind = "ring buffer"
+
+
+class ReplayedWindow(Unstored):
+    """A sliding window that the engine fills again by recomputing the last tokens of a hit."""
+
+    kind = "replayed window"

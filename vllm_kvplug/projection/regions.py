@@ -78,7 +78,7 @@ class Projector:
     def rest_of_block(self, table: Sequence[int], position: int) -> tuple[Span, ...]:
         """The rows from `position` to the end of its block, if it lies inside one."""
         rest_tokens = -position % self.group.tokens_per_block
-        if self.group.is_recurrent or not rest_tokens:
+        if self.group.is_recurrent or not self.group.is_stored or not rest_tokens:
             return ()
         return self.project(table, range(position, position + rest_tokens)).spans
 
