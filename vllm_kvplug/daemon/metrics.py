@@ -40,6 +40,10 @@ _COUNTERS = {
     "evicted_bytes": "Bytes evicted.",
     "stores_cut_short": "Stores of which some part did not fit.",
     "refused_requests": "Requests that were malformed or past a limit.",
+    "cleared_entries": "Entries that a clear removed from memory.",
+    "expired_entries": "Entries that the ttl removed from memory.",
+    "quota_evictions": "Evictions that kept a model or a tenant within its quota.",
+    "refused_pins": "Timed pins that pin_budget had no room for.",
 }
 _TIER_GAUGES = ("up", "pending_writes")
 """A tier's other figures are totals."""

@@ -20,6 +20,7 @@ from vllm_kvplug.rpc.protocol import (
     Reply,
     Request,
     Reserve,
+    Retain,
     Served,
     Watch,
     check_scope,
@@ -45,6 +46,7 @@ class RequestHandler:
 
     def handle(self, request: Request) -> Reply:
         """Answers from memory. A request that is refused changes nothing."""
+        self._pool.retention.expire()
         try:
             self.check(request)
             return self._handle(request)
@@ -83,8 +85,8 @@ class RequestHandler:
         if isinstance(request, Query):
             return self.session.answer(request)
         match request:
-            case Reserve(chain, skip_chunks, points, parts):
-                reservation = self.session.reserve(chain, skip_chunks, points, parts)
+            case Reserve(chain, skip_chunks, points, parts, owner):
+                reservation = self.session.reserve(chain, skip_chunks, points, parts, owner)
                 if reservation.writes:
                     return self._grant(reservation)
                 reservation.release()
@@ -92,6 +94,9 @@ class RequestHandler:
             case Pin(chain, skip_chunks, point, parts, counts):
                 pin = self.session.pin(chain, skip_chunks, point, parts, counts)
                 return self._grant(pin) if pin else Missing()
+            case Retain(chain, keys, seconds):
+                self.session.retain(chain, keys, seconds)
+                return Done()
             case Commit() | Release():
                 if request.lease != NO_LEASE:
                     self._end(request)

@@ -3,6 +3,7 @@
 An entry is *resident* when all its local parts are committed in the pool's memory, and *stored*
 when it is resident or a tier claims to have it. `Match` and `Find` ask about memory alone. The
 others reach into the tiers, and a pool answers them within `wait_s` with what it knows by then.
+They name their `tenant`, since a clear changes the names of its records.
 """
 
 from typing import Annotated
@@ -10,6 +11,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from vllm_kvplug.prefix.entries import MAX_KEYS, ChainKeys, CheckedKey, Point, PointKind
+from vllm_kvplug.prefix.owner import NO_TENANT, Tenant
 
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
 Depth = Annotated[int, Meta(ge=0, le=MAX_KEYS)]
@@ -58,6 +60,7 @@ class SearchChunks(_Tagged, frozen=True):
     recompute_s: Seconds = 86_400
     """The most prefill time that a tier could save. One that answers slower is not asked."""
     wait_s: Seconds = 0.0
+    tenant: Tenant = NO_TENANT
 
 
 class ChunksFound(_Tagged, frozen=True):
@@ -73,6 +76,7 @@ class SearchCells(_Tagged, frozen=True):
     chunks: Annotated[dict[Depth, CheckedKey], Meta(max_length=8)]
     """The chunks that the cells follow, by depth, to look for version 1 markers."""
     wait_s: Seconds = 0.0
+    tenant: Tenant = NO_TENANT
 
 
 class CellsFound(_Tagged, frozen=True):
@@ -89,6 +93,7 @@ class SearchPoints(_Tagged, frozen=True):
     chunks: Keys = []
     """The chunks that the points hang off. Tiers that had nothing under those are not asked."""
     wait_s: Seconds = 0.0
+    tenant: Tenant = NO_TENANT
 
 
 class Fetch(_Tagged, frozen=True):
@@ -99,6 +104,7 @@ class Fetch(_Tagged, frozen=True):
     wait_s: Seconds = 0.0
     recompute_s: Seconds = 0.0
     """If longer than `wait_s`, the asker will ask again for this long while the load goes on."""
+    tenant: Tenant = NO_TENANT
 
 
 class Fetched(_Tagged, frozen=True):

@@ -25,7 +25,8 @@ from vllm_kvplug.prefix.entries import (
 )
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.outcome import Outcome
-from vllm_kvplug.prefix.queries import Answer, Query
+from vllm_kvplug.prefix.owner import ANYONE, MAX_PIN_S, Owner
+from vllm_kvplug.prefix.queries import Answer, Keys, Query
 from vllm_kvplug.shm.slots import Slot
 from vllm_kvplug.shm.stats import PoolStats
 
@@ -50,6 +51,15 @@ class Reserve(Message, frozen=True):
     skip_chunks: ChunkCount
     points: Annotated[list[Point], Meta(max_length=MAX_KEYS)]
     parts: PartIndices
+    owner: Owner = ANYONE
+
+
+class Retain(Message, frozen=True):
+    """A request's timed pin: see `Session.retain`. The reply is `Done`."""
+
+    chain: ChainKeys
+    points: Keys
+    seconds: Annotated[float, Meta(gt=0, le=MAX_PIN_S)]
 
 
 class Pin(Message, frozen=True):
@@ -152,7 +162,7 @@ class Refused(Message, frozen=True):
     reason: Annotated[str, Meta(max_length=1000)]
 
 
-Request = Query | Served | Reserve | Pin | Commit | Release | Watch | Hello | Stats | Stop
+Request = Query | Served | Reserve | Retain | Pin | Commit | Release | Watch | Hello | Stats | Stop
 Reply = Answer | Granted | Missing | Done | Changes | Welcome | Report | Refused
 
 

@@ -46,6 +46,10 @@ class Policy(ABC):
     def remove(self, entry: Entry) -> None:
         """A leaf is about to go: it was popped, or it is doomed."""
 
+    @abstractmethod
+    def compact(self) -> None:
+        """Forget the queued entries that are gone. A pool that never fills never pops them."""
+
 
 class LeastRecentlyUsed(Policy):
     """Only the deepest entry of a use is stamped; a parent inherits from its evicted children."""
@@ -83,6 +87,9 @@ class LeastRecentlyUsed(Policy):
 
     def remove(self, entry: Entry) -> None:
         pass
+
+    def compact(self) -> None:
+        self._heap = sorted(item for item in self._heap if item[-1].parent is not None)
 
 
 Bucket = tuple[Curve, float]
@@ -162,6 +169,12 @@ class HitDensity(Policy):
             if not wanted:
                 parent.priority = max(parent.priority, entry.priority)
                 self._orphans.append((parent.priority, parent))
+
+    def compact(self) -> None:
+        for bucket, heap in list(self._buckets.items()):
+            heap[:] = sorted(item for item in heap if item[-1].parent is not None)
+            if not heap:
+                del self._buckets[bucket]
 
     def _is_next_orphan(self, entry: Entry) -> bool:
         return bool(self._orphans) and self._orphans[-1] == (entry.priority, entry)

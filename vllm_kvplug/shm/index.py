@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.shm.namespaces import FIRST_GENERATION, Namespace
 from vllm_kvplug.shm.reuse import Cohort
 from vllm_kvplug.shm.slots import Extents, slot_bytes
+
+_NO_NAMESPACE = Namespace("", b"", FIRST_GENERATION)
 
 
 class Entry(Struct, eq=False, gc=False):
@@ -29,6 +32,10 @@ class Entry(Struct, eq=False, gc=False):
     """By part. Empty for a part that is not local or has no bytes here."""
     size_bytes: int = 0
     """The pool memory that the slots occupy."""
+    namespace: Namespace = field(default_factory=lambda: _NO_NAMESPACE)
+    """A root is in none, since on SGLang all tenants share one."""
+    stored_at: int = 0
+    """When an engine stored it, on any host, in Unix time."""
     missing: int = 0
     """A bit for each part that is not committed yet. With none, the entry is resident."""
     writing: int = 0
@@ -37,6 +44,8 @@ class Entry(Struct, eq=False, gc=False):
     """The number of leases on it, plus the number of its children that are held."""
     doomed: bool = False
     """Whether it can never hit, since its writer left it or an ancestor incomplete."""
+    dropped: bool = False
+    """Whether it was cleared or has expired. No key finds it, and its last lease frees it."""
     reused: bool = False
     """Whether a lookup has found it since it was stored."""
     positions: dict[int, int] | None = None
@@ -113,6 +122,11 @@ class Tree:
         entry = self.entries.get(key)
         return entry if entry is not None and entry.point and not entry.missing else None
 
+    def first_entries(self) -> Iterator[Entry]:
+        """The children of every root. All below one is in its namespace."""
+        roots = (entry for entry in self.entries.values() if entry.parent is None)
+        return (child for root in roots for child in root.children() if not child.dropped)
+
     def link(self, entry: Entry) -> None:
         self.entries[entry.key] = entry
         self.roots += entry.parent is None
@@ -123,7 +137,8 @@ class Tree:
             parent.first_child = entry
 
     def unlink(self, leaf: Entry) -> None:
-        del self.entries[leaf.key]
+        if not leaf.dropped:
+            del self.entries[leaf.key]
         self.roots -= leaf.parent is None
         if leaf.previous_sibling is not None:
             leaf.previous_sibling.next_sibling = leaf.next_sibling

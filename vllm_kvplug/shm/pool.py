@@ -6,13 +6,18 @@ Its users go through a `Session`, and hold entries with a `Lease`.
 
 import copy
 import logging
+import time
 from collections.abc import Callable
 
 from vllm_kvplug.prefix.entries import MAX_KEYS, Point, Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.shm.allocator import MAX_EXTENTS, Allocator
+from vllm_kvplug.shm.clears import ClearLog
 from vllm_kvplug.shm.eviction import HitDensity, Policy
 from vllm_kvplug.shm.index import Entry, Tree
+from vllm_kvplug.shm.namespaces import Namespace, Namespaces
+from vllm_kvplug.shm.quotas import Quotas
+from vllm_kvplug.shm.retention import Retention, Rules
 from vllm_kvplug.shm.slots import Extents, slot_bytes
 from vllm_kvplug.shm.stats import Counters, ModelStats, PoolStats
 
@@ -25,7 +30,10 @@ _POOL_BYTES_PER_EMPTY_ENTRY = 1 << 16
 class Pool:
     """Used from one thread."""
 
-    def __init__(self, size_bytes: int, policy: Policy | None = None) -> None:
+    def __init__(
+        self, size_bytes: int, policy: Policy | None = None, rules: Rules | None = None
+    ) -> None:
+        self.rules = rules = rules or Rules()
         self._allocator = Allocator(size_bytes)
         self.policy = policy or HitDensity(size_bytes)
         self.counters = Counters()
@@ -37,6 +45,14 @@ class Pool:
         """Called with each entry that becomes resident. A listener may pin it."""
         self.on_evicted: list[Callable[[Entry], None]] = []
         """Called with each resident entry that is about to go. A listener must change nothing."""
+        self.on_cleared: list[Callable[[list[Entry]], None]] = []
+        """Called whenever `namespaces.clears` has changed, with the entries that this dropped."""
+        self.namespaces = Namespaces(is_timed=bool(rules.ttl))
+        self.retention = Retention(self)
+        shares = rules.model_quota, rules.tenant_quota
+        self._quotas = Quotas(*(s and s * size_bytes for s in shares)) if any(shares) else None
+        self._now = 0
+        self._stale_in_policy = 0
         self._held_bytes = 0
         self._doomed_leaves: dict[Entry, None] = {}
         self._spare_empty_entries = max(2 * MAX_KEYS, size_bytes // _POOL_BYTES_PER_EMPTY_ENTRY)
@@ -73,6 +89,48 @@ class Pool:
             models=models,
         )
 
+    def learn_clears(self, clears: ClearLog) -> list[Entry]:
+        """Merge in a log of clears. Returns the entries that those new to this pool dropped."""
+        namespaces = self.namespaces
+        if (merged := namespaces.clears | clears) == namespaces.clears:
+            return []
+        namespaces.clears = merged
+        outdated = namespaces.outdated()
+        firsts = [
+            e for t in self.trees.values() for e in t.first_entries() if e.namespace in outdated
+        ]
+        dropped = [entry for first in firsts for entry in self.drop(first)]
+        self.counters.cleared_entries += len(dropped)
+        self.retention.unpin_ended()
+        for listener in self.on_cleared:
+            listener(dropped)
+        return dropped
+
+    def drop(self, top: Entry) -> list[Entry]:
+        """Take an entry and all below it out of the index, whoever holds them. Returns them.
+
+        Their keys can be stored again at once. Held slots stay in place until their leases end.
+        """
+        entries = [] if top.dropped or top.parent is None else [top]
+        for entry in entries:
+            entries += (child for child in entry.children() if not child.dropped)
+        for entry in reversed(entries):
+            self._retire(entry)
+            del entry.tree.entries[entry.key]
+            entry.dropped = entry.doomed = True
+            if entry.evictable:
+                parent = self._free(entry)
+                if entry is top:
+                    self._settle(parent)
+        self._note_removed_early(len(entries))
+        return entries
+
+    def now(self) -> int:
+        """Unix time. Calls within a second share one int object, which saves 32 bytes per entry."""
+        if (now := int(time.time())) != self._now:
+            self._now = now
+        return self._now
+
     # The rest is for sessions and leases.
 
     def open_tree(self, scope: Scope) -> Tree:
@@ -87,7 +145,12 @@ class Pool:
         self._drop_if_unused(tree)
 
     def add(
-        self, parent: Entry, key: Key, point: Point | None, may_evict_reused: bool
+        self,
+        parent: Entry,
+        key: Key,
+        point: Point | None,
+        namespace: Namespace,
+        may_evict_reused: bool,
     ) -> Entry | None:
         """A new child of the held `parent`, for the caller to hold. None if there is no room.
 
@@ -96,18 +159,25 @@ class Pool:
         tree = parent.tree
         part_bytes = tree.local_bytes(point.part_bytes) if point else tree.chunk_bytes
         size_bytes = sum(map(slot_bytes, part_bytes)) if point else tree.chunk_slot_bytes
+        if self._quotas and not self._make_room_in_quota(self._quotas, namespace, size_bytes):
+            return None
         slots = self._allocate(part_bytes, size_bytes, may_evict_reused)
         if slots is None:
             return None
         missing = sum(1 << part for part, size in enumerate(part_bytes) if size)
-        entry = Entry(key, tree, parent, parent.depth + (not point), point, slots, size_bytes)
+        depth = parent.depth + (not point)
+        entry = Entry(key, tree, parent, depth, point, slots, size_bytes, namespace)
         entry.missing = missing
+        entry.stored_at = namespace.used_at = self.now()
         tree.link(entry)
+        self._charge(entry, 1)
         self.policy.add(entry)
         return entry
 
     def commit(self, entry: Entry, part_bits: int) -> None:
         """These parts of a held entry have been written. With the last, it becomes resident."""
+        if entry.dropped:
+            return
         entry.missing &= ~part_bits
         slots = (slot for part, slot in enumerate(entry.slots) if part_bits >> part & 1)
         self.counters.stored_bytes += sum(extent.length_bytes for slot in slots for extent in slot)
@@ -159,8 +229,25 @@ class Pool:
             entry.doomed = False
             self._doomed_leaves.pop(entry, None)
             if entry.evictable:
-                self.policy.offer(entry)
-            stack.extend(child for child in entry.children() if child.missing == child.writing)
+                self._offer(entry)
+            stack += (c for c in entry.children() if c.missing == c.writing and not c.dropped)
+
+    def _make_room_in_quota(self, quotas: Quotas, namespace: Namespace, size_bytes: int) -> bool:
+        while not quotas.has_room(namespace, size_bytes):
+            if (victim := quotas.pop(namespace, size_bytes)) is None:
+                return False
+            victim.doomed = True  # So that the policy learns nothing from it.
+            self.counters.quota_evictions += 1
+            self._evict_leaf(victim)
+            self._note_removed_early(1)
+        return True
+
+    def _note_removed_early(self, entries: int) -> None:
+        """These went without the policy popping them, so its queues may still name them."""
+        self._stale_in_policy += entries
+        if self._stale_in_policy > sum(len(tree.entries) for tree in self.trees.values()):
+            self._stale_in_policy = 0
+            self.policy.compact()
 
     def _allocate(
         self, part_bytes: tuple[int, ...], size_bytes: int, may_evict_reused: bool
@@ -211,10 +298,13 @@ class Pool:
         if victim.reused and not (may_evict_reused or victim.doomed):
             self.policy.offer(victim)
             return False
-        self.counters.evictions += 1
-        self.counters.evicted_bytes += victim.size_bytes
-        self._settle(self._remove(victim))
+        self._evict_leaf(victim)
         return True
+
+    def _evict_leaf(self, leaf: Entry) -> None:
+        self.counters.evictions += 1
+        self.counters.evicted_bytes += leaf.size_bytes
+        self._settle(self._remove(leaf))
 
     def _settle(self, entry: Entry | None) -> None:
         """If the entry has just become a leaf that nobody holds, queue it for eviction."""
@@ -222,32 +312,55 @@ class Pool:
             if entry.parent is None:
                 entry.tree.unlink(entry)
                 self._drop_if_unused(entry.tree)
+            elif entry.dropped:
+                entry = self._free(entry)
+                continue
             elif not entry.doomed:
-                self.policy.offer(entry)
+                self._offer(entry)
             elif 0 < entry.missing.bit_count() == sum(map(bool, entry.slots)):
                 entry = self._remove(entry)  # Nothing was ever committed to it.
                 continue
             else:
                 self._doomed_leaves[entry] = None
+                if self._quotas:
+                    self._quotas.offer(entry)
             return
+
+    def _offer(self, leaf: Entry) -> None:
+        self.policy.offer(leaf)
+        if self._quotas:
+            self._quotas.offer(leaf)
 
     def _remove(self, leaf: Entry) -> Entry | None:
         """Free a leaf, and return its parent."""
+        self._retire(leaf)
+        return self._free(leaf)
+
+    def _retire(self, entry: Entry) -> None:
+        """Stop counting an entry as cached."""
+        if not entry.missing:
+            _notify(self.on_evicted, entry)
+            if entry.point and (parent := entry.parent) is not None and parent.positions:
+                parent.positions[entry.position] -= 1
+                if not parent.positions[entry.position]:
+                    del parent.positions[entry.position]
+        self._doomed_leaves.pop(entry, None)
+        entry.tree.incomplete.pop(entry, None)
+        self._charge(entry, -1)
+
+    def _free(self, leaf: Entry) -> Entry | None:
         parent = leaf.parent
         self.policy.remove(leaf)
-        if not leaf.missing:
-            _notify(self.on_evicted, leaf)
-            if leaf.point and parent is not None and parent.positions:
-                parent.positions[leaf.position] -= 1
-                if not parent.positions[leaf.position]:
-                    del parent.positions[leaf.position]
         for slot in leaf.slots:
             self._allocator.free(slot)
         self._spare_empty_entries += not leaf.size_bytes
-        self._doomed_leaves.pop(leaf, None)
-        leaf.tree.incomplete.pop(leaf, None)
         leaf.tree.unlink(leaf)
         return parent
+
+    def _charge(self, entry: Entry, sign: int) -> None:
+        self.namespaces.charge(entry.namespace, sign, sign * entry.size_bytes)
+        if self._quotas:
+            self._quotas.charge(entry.namespace, sign, sign * entry.size_bytes)
 
     def _drop_if_unused(self, tree: Tree) -> None:
         if not tree.sessions and not tree.entries:

@@ -7,6 +7,7 @@ from vllm_kvplug.prefix.entries import Point
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.leases import Lease
+from vllm_kvplug.shm.namespaces import Namespace
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.slots import Slot
 
@@ -15,9 +16,13 @@ MAX_NEW_SHARE = 0.5
 
 
 class Reservation:
-    """Builds one lease on `parts`, for the session whose id is `writer`."""
+    """Builds one lease on `parts`, for the session whose id is `writer`.
 
-    def __init__(self, pool: Pool, writer: int, parts: Sequence[int]) -> None:
+    A chain that it starts goes into `namespace`.
+    """
+
+    def __init__(self, pool: Pool, writer: int, parts: Sequence[int], namespace: Namespace) -> None:
+        self._namespace = namespace
         self._pool, self._writer, self._parts = pool, writer, parts
         self._lease = Lease(pool)
         self._shared_depth: int | None = None
@@ -68,7 +73,8 @@ class Reservation:
         return fits
 
     def _add(self, parent: Entry, key: Key, point: Point | None) -> Entry | None:
-        entry = self._pool.add(parent, key, point, may_evict_reused=self._is_within_share(parent))
+        namespace = parent.namespace if parent.depth else self._namespace
+        entry = self._pool.add(parent, key, point, namespace, self._is_within_share(parent))
         if entry is not None and not self._lease.hold(entry).missing:
             self._pool.commit(entry, 0)  # It has no bytes on this host.
         return entry

@@ -1,10 +1,13 @@
 """The pool's typed interface: look up, pin and reserve the entries of one scope."""
 
+import heapq
+import time
 from collections.abc import Sequence
 
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.owner import ANYONE, NO_TENANT, Owner, Tenant
 from vllm_kvplug.prefix.queries import (
     Answer,
     CellsFound,
@@ -26,6 +29,8 @@ from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.reservation import Reservation
 from vllm_kvplug.shm.slots import Slot
 from vllm_kvplug.shm.stats import CHUNK_HIT
+
+_RETAINED_POINTS = 4
 
 
 class Session:
@@ -113,7 +118,11 @@ class Session:
         points = [Slot(0, part, tip.slots[part]) for part in parts if tip.point and tip.slots[part]]
         if is_hit:
             counters.hits[tip.point.kind if tip.point else CHUNK_HIT] += 1
-            counters.hit_tokens += max(tip.position - skip_chunks * self.scope.chunk_tokens, 0)
+            tokens = max(tip.position - skip_chunks * self.scope.chunk_tokens, 0)
+            counters.hit_tokens += tokens
+            tip.namespace.hits += 1
+            tip.namespace.hit_tokens += tokens
+            tip.namespace.used_at = self._pool.now()
             self._pool.policy.hit(tip)
             tip.mark_reused()
         counters.loaded_bytes += sum(e.length_bytes for s in chunks + points for e in s.extents)
@@ -122,26 +131,56 @@ class Session:
         return lease
 
     def reserve(
-        self, chain: Sequence[Key], skip_chunks: int, points: Sequence[Point], parts: Sequence[int]
+        self,
+        chain: Sequence[Key],
+        skip_chunks: int,
+        points: Sequence[Point],
+        parts: Sequence[int],
+        owner: Owner = ANYONE,
     ) -> Lease:
         """Reserve slots for the chunks deeper than `skip_chunks`, and for `points`.
 
         The lease gets what nobody has committed or reserved, what has an unbroken chain back to
         the root, and what fits, shallowest first. That may be nothing.
         """
+        namespace = self._pool.namespaces.of(self.scope.model, owner.tenant)
+        if owner.arrived_at * 1e9 < namespace.generation.cleared_at_ns:
+            return Lease(self._pool)
         path = self.tree.path(chain, resident=False) or [self.root(chain[0])]
         doomed = (depth for depth, entry in enumerate(path[: skip_chunks + 1]) if entry.doomed)
         del path[next(doomed, len(path)) :]  # Nobody is going to complete a skipped chunk.
-        reservation = Reservation(self._pool, id(self), parts)
+        reservation = Reservation(self._pool, id(self), parts, namespace)
         return reservation.take(path, chain[len(path) :], skip_chunks, points)
 
     def reserve_below(
-        self, parent: Entry, keys: Sequence[Key], points: Sequence[Point], parts: Sequence[int]
+        self,
+        parent: Entry,
+        keys: Sequence[Key],
+        points: Sequence[Point],
+        parts: Sequence[int],
+        tenant: Tenant = NO_TENANT,
     ) -> Lease:
         """The same for the chunks that follow the held `parent`, at a cost that ignores depth."""
+        if parent.dropped:
+            return Lease(self._pool)
+        namespace = self._pool.namespaces.of(self.scope.model, tenant)
         path = [parent, *self.tree.path(keys, resident=False, parent=parent)]
-        reservation = Reservation(self._pool, id(self), parts)
+        reservation = Reservation(self._pool, id(self), parts, namespace)
         return reservation.take(path, keys[len(path) - 1 :], parent.depth, points)
+
+    def retain(self, chain: Sequence[Key], points: Sequence[Key], seconds: float) -> None:
+        """Pin what the pool has of `chain` and `points` for a time, within `pin_budget`.
+
+        With no `points`, it takes the last few used of those under the deepest chunk that has any.
+        """
+        path = self.tree.path(chain, resident=False)
+        tips = [entry for key in points if (entry := self.tree.entries.get(key))]
+        if not points and (chunk := next((e for e in reversed(path) if e.positions), None)):
+            under = (child for child in chunk.children() if child.point)
+            tips = heapq.nlargest(_RETAINED_POINTS, under, key=lambda entry: entry.priority)
+        sound = [entry for entry in (*path, *tips) if not entry.doomed]
+        is_pinned = self._pool.retention.pin(sound[-1 - len(tips) :], time.time() + seconds)
+        self._pool.counters.refused_pins += not is_pinned
 
     def root(self, key: Key) -> Entry:
         """The root with this key. A new one lasts only if the caller holds it."""

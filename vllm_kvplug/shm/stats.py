@@ -30,6 +30,12 @@ class Counters(Struct):
     stores_cut_short: int = 0
     """Reservations of which some part did not fit."""
     refused_requests: int = 0
+    cleared_entries: int = 0
+    expired_entries: int = 0
+    quota_evictions: int = 0
+    """Of the evictions, those that kept a model or a tenant within its quota."""
+    refused_pins: int = 0
+    """Requests' timed pins that `pin_budget` had no room for."""
     prompt_tokens: int = 0
     """This and the next three are as engines report them, and the three add up to this one."""
     engine_tokens: int = 0
