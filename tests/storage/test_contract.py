@@ -83,7 +83,7 @@ def test_another_client_reads_what_was_stored(backend, tier, shelf, open_on_shel
 
 @every
 @pytest.mark.parametrize("stored_bytes", [5000, 30_000])
-def test_a_record_of_another_size_is_never_sound(backend, tier, shelf, stored_bytes):
+def test_a_record_of_another_size_is_never_valid(backend, tier, shelf, stored_bytes):
     stored, bystander = shelf.sealed("a", stored_bytes), shelf.sealed("b", 10_000)
     backend.seed(tier, shelf, [stored, bystander])
     place, guard = shelf.place(stored.id, 10_000), shelf.place(record_id("guard"), 40_000)

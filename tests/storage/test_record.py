@@ -28,9 +28,9 @@ def sealed(payload_bytes, pieces=1):
 
 @seeded
 @given(st.integers(1, 40_000), st.integers(1, 5), st.integers(1, 5))
-def test_a_record_is_sound_however_its_memory_is_split(payload_bytes, pieces_out, pieces_in):
+def test_a_record_is_valid_however_its_memory_is_split(payload_bytes, pieces_out, pieces_in):
     record, data = sealed(payload_bytes, pieces_out)
-    assert verdict_on(data, record, pieces_in) is Verdict.SOUND
+    assert verdict_on(data, record, pieces_in) is Verdict.VALID
 
 
 def test_every_flipped_bit_is_damage(shelf):
@@ -40,7 +40,7 @@ def test_every_flipped_bit_is_damage(shelf):
         view[start + bit // 8] ^= 1 << bit % 8
         assert check(view, record) is Verdict.DAMAGED
         view[start + bit // 8] ^= 1 << bit % 8
-    assert check(view, record) is Verdict.SOUND
+    assert check(view, record) is Verdict.VALID
 
 
 @seeded
@@ -50,7 +50,7 @@ def test_no_edit_passes_even_with_the_header_checksum_mended(at, junk, mended):
     edited = (data[:at] + junk + data[at + len(junk) :])[: len(data)]
     if mended:
         edited = edited[:8] + xxh3_64_digest(edited[16:HEADER_BYTES]) + edited[16:]
-    assert (verdict_on(edited, record, pieces=3) is Verdict.SOUND) == (edited == data)
+    assert (verdict_on(edited, record, pieces=3) is Verdict.VALID) == (edited == data)
 
 
 @seeded
@@ -60,7 +60,7 @@ def test_no_edit_passes_even_with_the_header_checksum_mended(at, junk, mended):
     st.booleans(),
     st.integers(1, 9000),
 )
-def test_junk_is_never_sound_and_never_an_error(version, junk, framed, payload_bytes):
+def test_junk_is_never_valid_and_never_an_error(version, junk, framed, payload_bytes):
     like = Shelf(1 << 20).place(record_id("a record"), payload_bytes)
     if framed:
         junk = version.to_bytes(4, "little") + junk.ljust(HEADER_BYTES, b"\0")
@@ -89,6 +89,6 @@ def test_a_later_version_is_not_damage():
 def test_a_label_has_room_for_400_bytes(shelf):
     longest = shelf.place(record_id("key")._replace(label="é" * 200), 1)
     seal(shelf.memory.view, longest)
-    assert check(shelf.memory.view, longest) is Verdict.SOUND
+    assert check(shelf.memory.view, longest) is Verdict.VALID
     with pytest.raises(ValueError, match="401 bytes"):
         seal(shelf.memory.view, shelf.place(longest.id._replace(label="é" * 200 + "!"), 1))

@@ -11,7 +11,7 @@ from tests.support.dict_tier import DictTier
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import TierCosts
 from vllm_kvplug.prefix.queries import Fetch, SearchChunks
-from vllm_kvplug.storage import questions
+from vllm_kvplug.storage import coalescer
 from vllm_kvplug.storage.tier import RecordId
 
 SMALL, DENSE = scope_of(chunk_bytes=100), scope_of(chunk_bytes=100, needs_point=False)
@@ -46,7 +46,7 @@ def test_a_tier_that_is_slower_than_the_prefill_it_could_save_is_not_asked(pool_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scope", [SMALL, DENSE], ids=["hybrid", "dense"])
-def test_questions_grow_with_the_logarithm_of_the_prompt(pool_on, filled, scope):
+def test_keys_asked_for_grow_with_the_logarithm_of_the_prompt(pool_on, filled, scope):
     counts = []
     for chunks in (64, 2048):
         tokens, shared = prompt("long", chunks * CHUNK_TOKENS), chunks * 2 // 3 * CHUNK_TOKENS
@@ -83,7 +83,7 @@ def test_the_part_of_a_load_that_has_arrived_is_used(pool_on, filled, monkeypatc
 
 
 def test_a_herd_costs_one_search_and_one_load(pool_on, filled, monkeypatch):
-    monkeypatch.setattr(questions, "SHARE_S", 600)
+    monkeypatch.setattr(coalescer, "SHARE_S", 600)
     tokens, counts = prompt("popular", 100 * CHUNK_TOKENS), []
     stored = filled(tokens[:-1000], {}, DENSE).stored
     for herd in (1, 64):
@@ -115,7 +115,7 @@ def test_a_miss_costs_the_same_however_many_chats_others_stored(pool_on, system_
             talker.mark_stored(tokens, [point])
         talker.store(system, {system_tokens: PointKind.MESSAGE} if system else {})
         pool.drain()
-        time.sleep(questions.SHARE_S)
+        time.sleep(coalescer.SHARE_S)
         tier.calls.clear()
         assert talker.resume(system + prompt(chats, 310 - system_tokens)) == system_tokens
         costs.append([len(ids) for ids in asks(tier)])

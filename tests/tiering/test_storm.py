@@ -68,6 +68,6 @@ def test_every_byte_is_right_and_nothing_stays_held(pool_on, monkeypatch):
 
 
 def test_the_storm_notices_records_that_go_unchecked(pool_on, monkeypatch):
-    monkeypatch.setattr("vllm_kvplug.storage.async_tier.check", lambda *_: Verdict.SOUND)
+    monkeypatch.setattr("vllm_kvplug.storage.async_tier.check", lambda *_: Verdict.VALID)
     with pytest.raises(AssertionError, match="wrong bytes"):
         storm(pool_on, monkeypatch)

@@ -106,7 +106,7 @@ def _round_trip(tier: Tier, memory: PoolMemory, fix: str) -> Finding:
             raise TierError(f"it refused a write: {tier.refusal}")
         returned = all(tier.exists([id], _CALL_TIMEOUT_S) + tier.get([read], _CALL_TIMEOUT_S))
         tier.discard([id], _CALL_TIMEOUT_S)
-        if not returned or check(memory.view, read) is not Verdict.SOUND:
+        if not returned or check(memory.view, read) is not Verdict.VALID:
             raise TierError("a record that it stored did not come back intact")
     except TierError as error:
         return failed("", f"{tier.name}: {str(error).removeprefix(f'{tier.name}: ')}", fix)

@@ -38,7 +38,7 @@ class PointKind(StrEnum):
 
 
 class Part(Struct, frozen=True):
-    """One shard of one cache group. Ranks that replicate a shard share its part."""
+    """A `Shard` as the pool sees it: only a label and a size. Part `i` is a schema's shard `i`."""
 
     label: Annotated[str, Meta(min_length=1)]
     """Names the layers, heads, token stride and layout. Unique in a scope; goes into records."""

@@ -3,7 +3,7 @@
 A lookup does no I/O: it yields queries, and is sent one answer from each host's pool. Memory
 answers first. Tiers are searched only if they could add enough tokens, from coarse to fine: chunks,
 then the cells that follow a chunk, then the positions in a cell. Every key comes from this prompt's
-own tokens, so the number of questions does not depend on what others have stored.
+own tokens, so the number of queries does not depend on what others have stored.
 """
 
 from collections.abc import Callable, Generator, Iterable, Sequence

@@ -67,7 +67,7 @@ class AsyncTier:
         return found or [False] * len(ids)
 
     async def read(self, records: Sequence[Record]) -> list[bool]:
-        """Which records are now in memory, and sound. Damaged ones are removed from the tier."""
+        """Which records are now in memory, and valid. Damaged ones are removed from the tier."""
 
         def work() -> list[Verdict | None]:
             read = zip(records, self._tier.get(records, timeout_s), strict=True)
@@ -84,15 +84,15 @@ class AsyncTier:
         self._reading -= 1
         if not self._reading:
             self._no_reads.set()
-        sound = [verdict is Verdict.SOUND for verdict in verdicts]
+        valid = [verdict is Verdict.VALID for verdict in verdicts]
         stats.reads += 1
         stats.read_seconds += time.monotonic() - started_at
-        stats.read_bytes += sum(r.size_bytes for r, ok in zip(records, sound, strict=True) if ok)
-        stats.hits += sum(sound)
-        stats.misses += len(records) - sum(sound)
+        stats.read_bytes += sum(r.size_bytes for r, ok in zip(records, valid, strict=True) if ok)
+        stats.hits += sum(valid)
+        stats.misses += len(records) - sum(valid)
         stats.damaged_records += verdicts.count(Verdict.DAMAGED)
         stats.newer_records += verdicts.count(Verdict.NEWER)
-        return sound
+        return valid
 
     async def let_reads_pass(self) -> None:
         """Wait for running reads to end, but only briefly, so that writes are never starved."""

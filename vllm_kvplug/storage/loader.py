@@ -93,14 +93,14 @@ class Loader:
     async def _read(
         self, load: TierLoad, meter: ReadMeter, reservation: Lease, wanted: dict[Record, Entry]
     ) -> None:
-        """Each record comes from the first tier that has it sound."""
+        """Each record comes from the first tier that has a valid copy."""
         size_bytes, entries, suppliers = _size_bytes(wanted), set(wanted.values()), []
         untouched = set(entries)
         for tier in self._tiers:
             if wanted and tier.health.usable:
                 records = list(wanted)
-                sound = await tier.read(records)
-                read = {wanted.pop(record) for record in compress(records, sound)}
+                valid = await tier.read(records)
+                read = {wanted.pop(record) for record in compress(records, valid)}
                 self.delivered[tier] |= (read & untouched).difference(wanted.values())
                 untouched -= read
                 suppliers += [tier] if read else []

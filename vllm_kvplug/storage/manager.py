@@ -29,8 +29,8 @@ from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.session import Session
 from vllm_kvplug.storage.async_tier import AsyncTier
 from vllm_kvplug.storage.backends import open_tier
+from vllm_kvplug.storage.coalescer import ExistsCoalescer
 from vllm_kvplug.storage.loader import Loader
-from vllm_kvplug.storage.questions import Questions
 from vllm_kvplug.storage.record import MAGIC
 from vllm_kvplug.storage.search import TierSearch
 from vllm_kvplug.storage.tasks import run_within
@@ -66,7 +66,7 @@ class TierManager:
         memory.view[page : page + len(MAGIC)] = MAGIC
         self._pool, pool.has_tiers = pool, True
         self._tiers = [AsyncTier(tier, memory.view) for tier in tiers]
-        self._questions = [Questions(tier) for tier in self._tiers]
+        self._coalescers = [ExistsCoalescer(tier) for tier in self._tiers]
         self._loader = Loader(pool, self._tiers)
         self._writers = {
             wrapped: Writer(pool, wrapped, (page, len(MAGIC)), self._loader.delivered[wrapped])
@@ -142,9 +142,9 @@ class TierManager:
         self, session: Session, max_latency_s: float = math.inf, keys: Sequence[Key] = ()
     ) -> list[TierSearch]:
         near = (each for each in self._likely(keys) if each.latency_s <= max_latency_s)
-        return [TierSearch(questions, session.scope) for questions in near]
+        return [TierSearch(each, session.scope) for each in near]
 
-    def _likely(self, keys: Sequence[Key]) -> list[Questions]:
+    def _likely(self, keys: Sequence[Key]) -> list[ExistsCoalescer]:
         """The usable tiers that have lately claimed one of `keys`; if none has, all usable ones."""
-        usable = [questions for questions in self._questions if questions.tier.health.usable]
+        usable = [each for each in self._coalescers if each.tier.health.usable]
         return [each for each in usable if not each.found_keys.keys().isdisjoint(keys)] or usable

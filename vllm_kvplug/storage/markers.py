@@ -4,7 +4,7 @@ A tier has no listing, and a resume point may lie at any token. So a point marks
 prefixes that lead to it, from coarse to fine: 256 chunks, 16 chunks, its chunk, and its cell. Only
 a prompt that shares such a prefix ever asks for its marker.
 
-Markers are hints, and are never read. A false one costs a question, and a lost one a miss.
+Markers are hints, and are never read. A false one costs one query, and a lost one a miss.
 """
 
 from vllm_kvplug.prefix.entries import MARKER_PREFIX, PointKind, Scope

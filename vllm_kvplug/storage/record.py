@@ -25,7 +25,7 @@ _FIELDS = struct.Struct(f"<IIQ16s32s{MAX_LABEL_BYTES}s32x")
 
 
 class Verdict(StrEnum):
-    SOUND = "sound"
+    VALID = "valid"
     DAMAGED = "damaged"
     """Short, altered, or stored under another record's name."""
     NEWER = "newer"
@@ -55,7 +55,7 @@ def check(view: memoryview, record: Record) -> Verdict:
         return Verdict.DAMAGED
     if _FIELDS.unpack(fields)[0] > VERSION:
         return Verdict.NEWER
-    return Verdict.SOUND if fields == _fields(view, record) else Verdict.DAMAGED
+    return Verdict.VALID if fields == _fields(view, record) else Verdict.DAMAGED
 
 
 def spoil(view: memoryview, record: Record) -> None:

@@ -5,6 +5,7 @@ from itertools import takewhile
 
 from vllm_kvplug.prefix.entries import PointKind, Scope
 from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.storage.coalescer import ExistsCoalescer
 from vllm_kvplug.storage.markers import (
     SPANS,
     cell_marker,
@@ -15,7 +16,6 @@ from vllm_kvplug.storage.markers import (
     span_marker,
     spelled_tokens,
 )
-from vllm_kvplug.storage.questions import Questions
 from vllm_kvplug.storage.tier import RecordId
 
 FAN_OUT = 16
@@ -31,13 +31,13 @@ Span = tuple[int, int]
 class TierSearch:
     """Its findings grow as it runs, and are valid whenever it is cancelled."""
 
-    def __init__(self, questions: Questions, scope: Scope) -> None:
+    def __init__(self, coalescer: ExistsCoalescer, scope: Scope) -> None:
         self.chunks = 0
         self.depths: list[int] = []
         self.cells: list[int] = []
         self.positions: list[int] = []
         self.kinds: dict[int, PointKind] = {}
-        self._questions, self._scope = questions, scope
+        self._coalescer, self._scope = coalescer, scope
         self._known: dict[RecordId, bool] = {}
 
     async def find_chunks(self, chain: Sequence[Key], known_chunks: int, first_depth: int) -> None:
@@ -119,7 +119,7 @@ class TierSearch:
         return self._known[span_marker(chunk, span)]
 
     async def _ask(self, ids: Iterable[RecordId]) -> None:
-        self._known |= await self._questions.ask([id for id in ids if id not in self._known])
+        self._known |= await self._coalescer.exists([id for id in ids if id not in self._known])
 
 
 def _split(start: int, stop: int, chunks: int) -> Iterator[Span]:

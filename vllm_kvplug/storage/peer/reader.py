@@ -58,7 +58,7 @@ class Reader:
     def exists(self, ids: Sequence[RecordId], deadline: float) -> list[bool]:
         found = self._ask(Exists(list(ids)), Existing, deadline).found
         if len(found) != len(ids):
-            raise ConnectionError("its answer does not fit the question")
+            raise ConnectionError("its reply does not match the request")
         return found
 
     def get(self, records: Sequence[Record], deadline: float) -> list[bool]:
@@ -72,7 +72,7 @@ class Reader:
             extents and sum(length for _, length in extents) != size
             for extents, size in zip(remote, sizes, strict=True)
         ):
-            raise ConnectionError("its answer does not fit the question")
+            raise ConnectionError("its reply does not match the request")
         held = [bool(extents) for extents in remote]
         local = chain.from_iterable(record.extents for record in compress(records, held))
         if self._endpoint:

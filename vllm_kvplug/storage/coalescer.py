@@ -1,4 +1,4 @@
-"""Asks a tier what exists, once for all the lookups that want to know at the same time."""
+"""Coalesces `exists` calls: concurrent lookups that want the same keys share one call to a tier."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ class _Call:
         self.waiters = 0
 
 
-class Questions:
+class ExistsCoalescer:
     def __init__(self, tier: AsyncTier) -> None:
         self.tier = tier
         self.found_keys: dict[Key, None] = {}
@@ -40,7 +40,7 @@ class Questions:
         recent = [s for at, s in self._latencies if time.monotonic() - at < _LATENCY_AGE_S]
         return min(recent) if len(recent) >= _LATENCY_SAMPLES // 2 else 0.0
 
-    async def ask(self, ids: Sequence[RecordId]) -> dict[RecordId, bool]:
+    async def exists(self, ids: Sequence[RecordId]) -> dict[RecordId, bool]:
         """A call that nobody waits for any more is dropped, unless it has reached the tier."""
         new = [id for id in dict.fromkeys(ids) if id not in self._calls]
         for start in range(0, len(new), IDS_PER_CALL):
@@ -60,7 +60,7 @@ class Questions:
         return answers
 
     def _start(self, ids: Sequence[RecordId]) -> None:
-        async def exists() -> dict[RecordId, bool]:
+        async def call_tier() -> dict[RecordId, bool]:
             started_at = time.monotonic()
             answers = dict(zip(ids, await self.tier.exists(ids), strict=True))
             self._latencies.append((started_at, time.monotonic() - started_at))
@@ -72,7 +72,7 @@ class Questions:
                 self._forget(call)
             return answers
 
-        call = _Call(spawn(exists()), ids)
+        call = _Call(spawn(call_tier()), ids)
         self._calls |= dict.fromkeys(ids, call)
 
     def _remember(self, keys: Sequence[Key]) -> None:
