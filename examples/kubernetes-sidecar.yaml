@@ -14,14 +14,14 @@ spec:
     - name: pool
       restartPolicy: Always
       image: YOUR_IMAGE # With vLLM and vllm-kvplug installed.
-      command: [kvplug, serve, --pool-size, 64GiB, --metrics, "0.0.0.0:9400"]
+      command: [kvplug, serve, --pool-size, 64GiB, --metrics, "0.0.0.0:19400"]
       env: &environment
         - { name: KVPLUG_SOCKET, value: /run/kvplug/pool.sock }
         - { name: HOME, value: /tmp }
       volumeMounts: &mounts
         - { name: socket, mountPath: /run/kvplug }
       ports:
-        - { name: pool-metrics, containerPort: 9400 }
+        - { name: pool-metrics, containerPort: 19400 }
       startupProbe:
         exec:
           command: [kvplug, stats, --json]

@@ -47,6 +47,7 @@ def test_the_defaults_pass_and_nothing_is_created(vacant, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "check", "said"),
     [
+        ({"numa_nodes": "999"}, "pages", "Change numa_nodes"),
         ({"pool_size": "900TiB"}, "memory", "Set pool_size to"),
         ({"autostart": False}, "socket", "kvplug serve"),
         ({"socket": "/dev/null/s"}, "socket", "/dev/null is not a folder"),

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from importlib.metadata import version
 
 import pytest
 import typer
@@ -25,6 +26,10 @@ def test_help_has_an_example_that_parses_and_json_is_offered(words, command):
     if not hasattr(command, "commands"):
         assert command.make_context("kvplug", shlex.split(example)[len(words) :]).params
         assert "--json" in shown
+
+
+def test_the_version_is_the_installed_one():
+    assert CliRunner().invoke(app, ["--version"]).output == f"kvplug {version('vllm-kvplug')}\n"
 
 
 @pytest.mark.slow

@@ -185,8 +185,8 @@ def test_memory_is_faulted_in_ahead_and_then_the_pool_sleeps(pool):
 
 def test_a_pool_whose_memory_runs_short_keeps_to_what_it_got():
     prelude = (
-        "import vllm_kvplug.daemon.service as service\n"
-        "service.available_bytes = iter([1 << 40, 1 << 40, 0]).__next__"
+        "import vllm_kvplug.daemon.backing as backing\n"
+        "backing.available_bytes = iter([1 << 40, 0]).__next__"
     )
     with PoolProcess(size="1GiB", command=kvplug_after(prelude)) as pool:
         wait_until(lambda: pool.stats().size_bytes == 64 << 20)

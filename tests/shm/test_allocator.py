@@ -29,6 +29,12 @@ def test_records_are_aligned_disjoint_and_within_a_segment_under_churn():
     assert len(allocator.allocate(allocator.size_bytes - HEADER_BYTES)) == 4
 
 
+def test_slots_start_in_the_segment_that_is_backed_first():
+    allocator = Allocator(3 * SEGMENT_BYTES - PAGE_BYTES)
+    slots = [allocator.allocate(SEGMENT_BYTES // 3) for _ in range(6)]
+    assert [slot[0].offset_bytes // SEGMENT_BYTES for slot in slots] == [0, 0, 1, 1, 2, 2]
+
+
 def test_retired_pages_are_never_handed_out():
     allocator = Allocator(10 * PAGE_BYTES)
     allocator.allocate(1)

@@ -1,6 +1,8 @@
 """The `kvplug` entry point. Commands import torch, numpy and the daemon only when they run."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -32,8 +34,18 @@ bench.command("copy")(bench_copy)
 bench.command("tier")(bench_tier)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvplug {version('vllm-kvplug')}")
+        raise typer.Exit
+
+
 @app.callback()
-def kvplug() -> None:
+def kvplug(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
     """A KV cache for hybrid models on vLLM and SGLang.
 
     Example: kvplug plan kimi-k3 --tp 8 --dcp 8

@@ -5,12 +5,13 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.rpc.endpoint import READY, START_TIMEOUT_S, answers, log_path
 
-_POOL_SETTINGS = ("socket", "pool_size", "storage", "listen", "metrics")
+_POOL_SETTINGS = ("socket", "pool_size", "huge_pages", "numa_nodes", "storage", "listen", "metrics")
 _launching = threading.Lock()
 
 # An engine's environment preloads allocators, binds threads and holds secrets. The pool gets only
@@ -24,7 +25,11 @@ _INHERITED = (
 
 def launch(settings: Settings) -> None:
     """Start a pool that outlives this process, and wait until a pool answers."""
-    wanted = {name: getattr(settings, name) for name in _POOL_SETTINGS}
+    # Defaults are left out, since `pool_command` may be a release that lacks a setting.
+    defaults, names = Settings(socket=Path()), _POOL_SETTINGS
+    wanted = {
+        n: getattr(settings, n) for n in names if getattr(settings, n) != getattr(defaults, n)
+    }
     with _launching:
         if answers(settings.socket):
             return

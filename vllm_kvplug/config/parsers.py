@@ -1,6 +1,7 @@
 """Lenient parsers for the values of settings. Each accepts any object, or raises `ConfigError`."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -72,6 +73,18 @@ def boolean(value: object) -> bool:
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ConfigError(f"{quote(value)} is neither true nor false")
     return word in ("true", "yes", "on", "1")
+
+
+def numa_nodes(value: object) -> tuple[int, ...]:
+    """A list, or text as numactl takes it: "0,2-3"."""
+    text = ",".join(map(as_text, value if isinstance(value, list | tuple) else [value]))
+    nodes: set[int] = set()
+    for item in text.split(","):
+        found = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", item.strip())
+        if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
+            raise ConfigError(f"{quote(value)} is not a list of nodes, such as 0,1 or 0-3")
+        nodes.update(span)
+    return tuple(sorted(nodes))
 
 
 def point_kinds(value: object) -> frozenset[PointKind]:

@@ -30,6 +30,9 @@ class Settings(Struct, frozen=True):
     socket: Annotated[Path, parsers.socket_path] = field(default_factory=default_socket)
     pool_size: Annotated[int | None, parsers.pool_size] = None
     """In bytes. None sizes the pool from the free memory."""
+    huge_pages: Annotated[bool, parsers.boolean] = True
+    numa_nodes: Annotated[tuple[int, ...] | None, parsers.numa_nodes] = None
+    """The nodes that the pool's memory is spread over. None is all that have CPUs."""
     chunk_tokens: Annotated[int | None, parsers.token_count] = None
     resume_points: Annotated[frozenset[PointKind], parsers.point_kinds] = frozenset(PointKind)
     min_resume_tokens: Annotated[int, parsers.token_count] = DEFAULT_MIN_RESUME_TOKENS

@@ -11,6 +11,7 @@ from vllm_kvplug.config.toml_file import MAX_CONFIG_BYTES
 from vllm_kvplug.daemon.socket_files import AlreadyServing, open_private
 from vllm_kvplug.errors import ConfigError, KVPlugError
 from vllm_kvplug.rpc.endpoint import READY, log_path
+from vllm_kvplug.shm.linux import reset_memory_policy
 
 IDLE_EXIT_S = 15 * 60
 _MAX_LOG_BYTES = 8 << 20
@@ -34,6 +35,8 @@ def serve_detached(serve: Callable[[Settings, Callable[[], None]], None]) -> Non
         os._exit(0)
     with contextlib.suppress(OSError):  # A worker may be bound to a few cores.
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
+    with contextlib.suppress(OSError):  # And to one NUMA node.
+        reset_memory_policy()
 
     # The engine reads until the pipe closes, so no child of a tier may inherit it.
     engine = os.fdopen(os.dup(sys.stderr.fileno()), "w", errors="replace")

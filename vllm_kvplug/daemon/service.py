@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import resource
 import signal
 import socket
@@ -11,20 +10,19 @@ import threading
 from collections.abc import Callable
 
 from vllm_kvplug.config.settings import Settings
-from vllm_kvplug.daemon.headroom import SPARE_BYTES, available_bytes, choose_pool_bytes
+from vllm_kvplug.daemon.backing import Backing
+from vllm_kvplug.daemon.headroom import available_bytes, choose_pool_bytes
 from vllm_kvplug.daemon.limits import MAX_CONNECTIONS
 from vllm_kvplug.daemon.server import Server
 from vllm_kvplug.daemon.socket_files import claim
 from vllm_kvplug.rpc.protocol import storage_digest
-from vllm_kvplug.shm.memory import PoolMemory, create_memory, populate_in_background
+from vllm_kvplug.shm.memory import create_memory, populate_in_background
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.sizes import format_size
 from vllm_kvplug.storage.manager import open_tiers
 from vllm_kvplug.storage.peer.source import serve_peers
 
 logger = logging.getLogger(__name__)
-
-_FILL_STEP_BYTES = 64 << 20
 
 
 def run_pool(
@@ -45,6 +43,7 @@ async def _serve(
 ) -> None:
     loop = asyncio.get_running_loop()
     memory = create_memory(choose_pool_bytes(settings.pool_size, available_bytes()))
+    backing = Backing(memory, settings.huge_pages, settings.numa_nodes)
     pool = Pool(memory.size_bytes)
     async with contextlib.AsyncExitStack() as stack:
         tiers = None
@@ -64,21 +63,12 @@ async def _serve(
             await stack.enter_async_context(serve_metrics(settings.metrics, server.stats))
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(stop_signal, server.stopping.set)
-        threading.Thread(target=_fill, args=(memory, pool, loop), name="fill", daemon=True).start()
+
+        def on_short(backed_bytes: int) -> None:
+            loop.call_soon_threadsafe(pool.shrink_to, backed_bytes)
+
+        threading.Thread(target=backing.fill, args=(on_short,), name="fill", daemon=True).start()
         on_ready(server)
         logger.info("serving %s on %s", format_size(memory.size_bytes), settings.socket)
         await server.stopping.wait()
         logger.info("stopping")
-
-
-def _fill(memory: PoolMemory, pool: Pool, loop: asyncio.AbstractEventLoop) -> None:
-    """Back the memory with pages ahead of use. If the host runs short, shrink the pool."""
-    for offset in range(0, memory.size_bytes, _FILL_STEP_BYTES):
-        step_bytes = min(_FILL_STEP_BYTES, memory.size_bytes - offset)
-        with contextlib.suppress(OSError):
-            if available_bytes() >= step_bytes + SPARE_BYTES:
-                os.posix_fallocate(memory.fd, offset, step_bytes)
-                continue
-        logger.warning("memory ran short, so the pool keeps to %s", format_size(offset))
-        loop.call_soon_threadsafe(pool.shrink_to, offset)
-        return

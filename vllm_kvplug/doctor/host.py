@@ -1,4 +1,4 @@
-"""Memory, the limit on locked memory, and RDMA devices."""
+"""Memory and its pages, the limit on locked memory, and RDMA devices."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import resource
 from pathlib import Path
 
 from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.daemon.backing import Backing, offers_huge_pages, usable_nodes
 from vllm_kvplug.daemon.headroom import (
     SPARE_BYTES,
     available_bytes,
@@ -14,6 +15,7 @@ from vllm_kvplug.daemon.headroom import (
 )
 from vllm_kvplug.doctor.finding import Finding, failed, ok, warning
 from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.shm.memory import PAGE_BYTES, create_memory
 from vllm_kvplug.shm.stats import PoolStats
 from vllm_kvplug.sizes import format_size
 from vllm_kvplug.storage.verbs import active_ports
@@ -41,6 +43,23 @@ def check_memory(settings: Settings, running: PoolStats | None) -> Finding:
         detail, _, fix = str(error).partition(": ")
         return failed("memory", detail, f"{fix[0].upper()}{fix[1:]}.")
     return ok("memory", f"a pool of {size} fits in the {format_size(free_bytes)} that is free")
+
+
+def check_pages(settings: Settings) -> Finding:
+    """Tries what a pool with these settings would do."""
+    try:
+        nodes = Backing(create_memory(PAGE_BYTES), False, settings.numa_nodes).nodes
+    except ConfigError as error:
+        return failed("pages", str(error), "Change numa_nodes, or leave it out.")
+    is_huge = settings.huge_pages and offers_huge_pages()
+    place = f"on NUMA node{'s' * (len(nodes) > 1)} {','.join(map(str, nodes))}"
+    detail = f"{'huge' if is_huge else 'small'} pages, {place if nodes else 'wherever they fall'}"
+    if not nodes and len(usable_nodes()) > 1:
+        fix = "To spread the pool over the NUMA nodes, give its container the capability SYS_NICE."
+        return warning("pages", detail, fix)
+    if settings.huge_pages and not is_huge:
+        return ok("pages", f"{detail}; huge ones need Linux 6.1 with transparent huge pages")
+    return ok("pages", detail)
 
 
 def check_memlock(settings: Settings, size_bytes: int) -> Finding:

@@ -1,6 +1,7 @@
 """Hands out the pool's pages. It deals in offsets and never touches the memory."""
 
 from bisect import bisect_left, insort
+from itertools import pairwise
 
 from vllm_kvplug.shm.memory import PAGE_BYTES, SEGMENT_BYTES
 from vllm_kvplug.shm.slots import HEADER_BYTES, Extent, Extents, slot_bytes
@@ -19,8 +20,8 @@ class Allocator:
         self._holes: list[tuple[int, int]] = []  # (length, start), sorted
         self._stop_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
-        for start in range(0, self.size_bytes, SEGMENT_BYTES):
-            self._add_hole(start, min(start + SEGMENT_BYTES, self.size_bytes))
+        self._unopened = _segments(0, self.size_bytes)[::-1]
+        """Free segments, lowest last. They are opened in the order in which they are backed."""
 
     def allocate(self, payload_bytes: int, max_extents: int = FEW_EXTENTS) -> Extents | None:
         needed = slot_bytes(payload_bytes)
@@ -29,6 +30,9 @@ class Allocator:
             return ()
         if needed > self.free_bytes:
             return None
+        if self._unopened and not (holes and holes[-1][0] >= needed):
+            for _ in range(min(-(-needed // SEGMENT_BYTES), len(self._unopened))):
+                self._add_hole(*self._unopened.pop())
         if holes[-1][0] < needed and sum(hole[0] for hole in holes[-max_extents:]) < needed:
             return None
         self.free_bytes -= needed
@@ -61,6 +65,8 @@ class Allocator:
 
     def retire(self, offset_bytes: int) -> None:
         """Shrink the pool by the free pages from `offset_bytes` on."""
+        while self._unopened:
+            self._add_hole(*self._unopened.pop())
         for start, stop in list(self._stop_of.items()):
             if stop > offset_bytes:
                 self._remove_hole(start, stop)
@@ -77,3 +83,9 @@ class Allocator:
     def _remove_hole(self, start: int, stop: int) -> None:
         del self._holes[bisect_left(self._holes, (stop - start, start))]
         del self._stop_of[start], self._start_of[stop]
+
+
+def _segments(start: int, stop: int) -> list[tuple[int, int]]:
+    """The range, cut wherever it crosses into another segment."""
+    cuts = range(start - start % SEGMENT_BYTES + SEGMENT_BYTES, stop, SEGMENT_BYTES)
+    return list(pairwise([start, *cuts, stop])) if start < stop else []

@@ -7,19 +7,17 @@ import threading
 import time
 import weakref
 
-from vllm_kvplug.shm.linux import sealed_memfd
+from vllm_kvplug.shm.linux import MADV_POPULATE_WRITE, madvise, map_at, sealed_memfd
 
 PAGE_BYTES = mmap.PAGESIZE
 SEGMENT_BYTES = 1 << 30
 """No extent crosses a multiple of this, so a driver can register the memory piece by piece."""
 
-_MADV_POPULATE_WRITE = 23
+HUGE_PAGE_BYTES = PAGE_BYTES * (PAGE_BYTES // 8)
+"""What one page of page-table entries maps: 2 MiB on x86."""
+
 _POPULATE_STEP_BYTES = 4 << 20
 """A step holds the process's mmap lock, so it is kept short."""
-
-# Through ctypes, because `mmap.madvise` keeps the GIL.
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class PoolMemory:
@@ -28,10 +26,7 @@ class PoolMemory:
     def __init__(self, fd: int) -> None:
         self._file = os.fdopen(fd, "r+b", buffering=0)
         self.size_bytes = os.fstat(fd).st_size
-        mapping = mmap.mmap(fd, self.size_bytes)
-        mapping.madvise(mmap.MADV_DONTDUMP)
-        self.view = memoryview(mapping)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
+        self.view, self.address = _map_aligned(fd, self.size_bytes)
 
     def __del__(self) -> None:
         self._file.close()
@@ -40,24 +35,41 @@ class PoolMemory:
     def fd(self) -> int:
         return self._file.fileno()
 
+    @property
+    def backed_bytes(self) -> int:
+        return os.fstat(self.fd).st_blocks * 512
+
+
+def _map_aligned(fd: int, size_bytes: int) -> tuple[memoryview, int]:
+    """Huge pages can be mapped only at a multiple of their size, which `mmap` does not promise."""
+    # An empty file reserves the addresses, since anonymous memory would count as committed.
+    with open(sealed_memfd("reserved", size_bytes + HUGE_PAGE_BYTES), "rb") as empty:
+        mapping = mmap.mmap(empty.fileno(), 0)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    skip_bytes = -start % HUGE_PAGE_BYTES
+    map_at(start + skip_bytes, size_bytes, fd)
+    mapping.madvise(mmap.MADV_DONTDUMP)
+    return memoryview(mapping)[skip_bytes : skip_bytes + size_bytes], start + skip_bytes
+
 
 def create_memory(size_bytes: int) -> PoolMemory:
     """New memory, not yet backed by pages. It is sealed, so no client can shrink it."""
     return PoolMemory(sealed_memfd("kvplug", size_bytes - size_bytes % PAGE_BYTES))
 
 
-_mapped: weakref.WeakValueDictionary[int, PoolMemory] = weakref.WeakValueDictionary()
+_mapped: weakref.WeakValueDictionary[tuple[int, int], PoolMemory] = weakref.WeakValueDictionary()
 _mapping = threading.Lock()
 
 
 def share_memory(fd: int) -> PoolMemory:
     """This process's one mapping of the memfd. Takes over `fd`."""
-    inode = os.fstat(fd).st_ino
+    status = os.fstat(fd)
+    identity = status.st_ino, status.st_size  # A restart may have grown it.
     with _mapping:
-        if (memory := _mapped.get(inode)) is not None:
+        if (memory := _mapped.get(identity)) is not None:
             os.close(fd)
             return memory
-        memory = _mapped[inode] = PoolMemory(fd)
+        memory = _mapped[identity] = PoolMemory(fd)
     populate_in_background(memory)
     return memory
 
@@ -73,12 +85,12 @@ def _populate(reference: weakref.ref[PoolMemory]) -> None:
     while (memory := reference()) is not None and done_bytes < memory.size_bytes:
         step_bytes = min(_POPULATE_STEP_BYTES, memory.size_bytes - done_bytes)
         # Stay behind the pool, so that it checks and pays for each page.
-        if os.fstat(memory.fd).st_blocks * 512 < done_bytes + step_bytes:
+        if memory.backed_bytes < done_bytes + step_bytes:
             del memory
             if (waits := waits + 1) > 600:
                 return  # The pool ran short of memory, and stopped here.
             time.sleep(0.1)
-        elif _madvise(memory.address + done_bytes, step_bytes, _MADV_POPULATE_WRITE) == 0:
+        elif madvise(memory.address + done_bytes, step_bytes, MADV_POPULATE_WRITE):
             done_bytes, waits = done_bytes + step_bytes, 0
         else:
             return  # Before Linux 5.14. Copies fault their own pages in.
