@@ -45,6 +45,20 @@ def test_every_token_is_projected_to_where_the_engine_put_it(rng):
 
 @seeded
 @given(st.randoms(use_true_random=True))
+def test_chunks_are_projected_together_as_they_are_one_by_one(rng):
+    while not (cache := RandomCache(rng)).group.in_chunks:
+        pass
+    size = Geometry.of([cache.group], None, rng.randint(1, cache.tokens // 3 + 1)).chunk_tokens
+    first, stop = sorted(rng.randint(0, cache.tokens // size) for _ in range(2))
+    chunks, (_, only) = range(first * size, stop * size, size), cache.random_ranges()
+    together = cache.projector.project_chunks(cache.table, chunks, only)
+    assert [Region(tuple(map(Span._make, r.spans)), r.slot_rows) for r in together] == [
+        cache.projector.project(cache.table, range(start, start + size), only) for start in chunks
+    ]
+
+
+@seeded
+@given(st.randoms(use_true_random=True))
 def test_the_rest_of_a_block_is_the_rows_of_its_later_tokens(rng):
     cache = RandomCache(rng)
     position = cache.random_ranges()[0].stop

@@ -84,7 +84,7 @@ def _pairs(copy: Copy, slot: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch
         shape = plane.lanes, copy.region.slot_rows, plane.row_bytes
         size_bytes = shape[0] * shape[1] * shape[2]
         lanes, slot = slot[:size_bytes].view(shape), slot[size_bytes:]
-        for span in copy.region.spans:
+        for span in map(Span._make, copy.region.spans):
             yield _rows(copy.pages, plane, span), lanes.narrow(1, span.slot_row, span.rows)
 
 

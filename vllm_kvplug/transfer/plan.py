@@ -44,12 +44,12 @@ def plan_blanks(blanks: Sequence[Blank], device: torch.device) -> list[CopyPlan]
     """Raise `GeometryError` if any blank reaches outside its pages."""
     plans = []
     for blank in blanks:
+        if not blank.spans:
+            continue
         planes, _ = _planes(blank.pages, device)
-        spans = [Span(page, page_row, 0, rows) for page, page_row, _, rows in blank.spans]
+        spans = _span_table([Span(page, row, 0, rows) for page, row, _, rows in blank.spans])
         _check_spans(blank.pages.layout, spans, blank.pages.layout.rows_per_page)
-        plans.append(
-            CopyPlan(planes, _table([(0, 0, len(spans))], 3), _table(spans, 4), _table([], 3))
-        )
+        plans.append(CopyPlan(planes, _table([(0, 0, len(spans))], 3), spans, _table([], 3)))
     return plans
 
 
@@ -57,40 +57,50 @@ def _plan(
     memory: PoolMemory, pages: Pages, copies: Sequence[Copy], device: torch.device
 ) -> CopyPlan:
     planes, row_bytes = _planes(pages, device)
-    slots, extents, position = [], [], 0
-    spans: list[Span] = []
+    slots: list[int] = []
+    extents: list[int] = []
+    span_tables, position, stop_span = [], 0, 0
+    pool_address, pool_bytes = memory.address, memory.size_bytes
     for copy in copies:
         region, start = copy.region, position
-        _check_spans(pages.layout, region.spans, region.slot_rows)
-        spans += region.spans
-        slots.append((start, region.slot_rows, len(spans)))
+        span_tables.append(_span_table(region.spans))
+        stop_span += len(region.spans)
+        slots += start, region.slot_rows, stop_span
         for extent in copy.extents:
             offset, length = extent.offset_bytes, extent.length_bytes
-            if not 0 <= offset <= offset + length <= memory.size_bytes:
-                raise GeometryError(f"{extent} is outside a pool of {memory.size_bytes:,} bytes")
+            if not 0 <= offset <= offset + length <= pool_bytes:
+                raise GeometryError(f"{extent} is outside a pool of {pool_bytes:,} bytes")
             if length:
-                extents.append((position, position + length, memory.address + offset))
+                extents += position, position + length, pool_address + offset
             position += length
         if position - start != region.slot_rows * row_bytes:
             raise GeometryError(
                 f"a slot of {position - start:,} bytes is not "
                 f"{region.slot_rows:,} rows of {row_bytes:,} bytes"
             )
-    return CopyPlan(planes, _table(slots, 3), _table(spans, 4), _table(extents, 3))
+    slot_table, extent_table = (np.array(x, np.int64).reshape(-1, 3) for x in (slots, extents))
+    plan = CopyPlan(planes, slot_table, np.concatenate(span_tables), extent_table)
+    _check_spans(pages.layout, plan.spans, plan.slots[:, 1].repeat(list(map(len, span_tables))))
+    return plan
 
 
-def _check_spans(layout: PageLayout, spans: Sequence[Span], slot_rows: int) -> None:
+def _span_table(spans: Sequence[Span] | Table) -> Table:
+    try:
+        return spans if isinstance(spans, np.ndarray) else _table(spans, 4)
+    except OverflowError:
+        raise GeometryError("a span has a number past 64 bits") from None
+
+
+def _check_spans(layout: PageLayout, spans: Table, slot_rows: Table | int) -> None:
     pages, page_rows = layout.pages, layout.rows_per_page
-    for page, page_row, slot_row, rows in spans:
-        if not (
-            0 <= page < pages
-            and 0 <= page_row <= page_row + rows <= page_rows
-            and 0 <= slot_row <= slot_rows - rows
-        ):
-            raise GeometryError(
-                f"{Span(page, page_row, slot_row, rows)} is outside {pages:,} pages of "
-                f"{page_rows:,} rows, or a slot of {slot_rows:,} rows"
-            )
+    page, page_row, slot_row, rows = spans.T
+    outside = (page >= pages) | (page_row > page_rows - rows) | (slot_row > slot_rows - rows)
+    if outside.any() or spans.min(initial=0) < 0:
+        index = (outside | (spans < 0).any(1)).argmax()
+        raise GeometryError(
+            f"{Span(*spans[index].tolist())} is outside {pages:,} pages of {page_rows:,} rows, "
+            f"or a slot of {np.broadcast_to(slot_rows, len(spans))[index]:,} rows"
+        )
 
 
 _known_pages: WeakKeyDictionary[Pages, tuple[Table, int, set[torch.device]]] = WeakKeyDictionary()
