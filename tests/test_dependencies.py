@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-WITH_AN_ENGINE = {"llvmlite", "numba", "sglang", "torch", "triton", "vllm"}
+WITH_AN_ENGINE = {"cuda", "llvmlite", "numba", "sglang", "torch", "triton", "vllm"}
 DISTRIBUTION_OF = {"mooncake": "mooncake-transfer-engine-non-cuda"}
 
 

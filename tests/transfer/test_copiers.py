@@ -8,14 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.copies import check_random_copies, one_row_pages
-from tests.support.host_driver import HostDriver
+from tests.support.host_driver import HostDriver, emulated_copier
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.projection.regions import Region, Span
 from vllm_kvplug.shm.memory import create_memory
 from vllm_kvplug.shm.slots import Extent
 from vllm_kvplug.transfer.copier import Blank, Copy, Pages
 from vllm_kvplug.transfer.cpu import CpuCopier
-from vllm_kvplug.transfer.cuda import CudaCopier
 from vllm_kvplug.transfer.plain import PlainCopier
 
 CPU = torch.device("cpu")
@@ -23,7 +22,7 @@ COPIERS = {
     "compiled": lambda: CpuCopier(interleaved=False),
     "compiled, interleaved": lambda: CpuCopier(interleaved=True),
     "plain": lambda: PlainCopier(CPU),
-    "batched": lambda: CudaCopier(CPU, HostDriver()),
+    "batched": lambda: emulated_copier(HostDriver(), "dma"),
 }
 
 

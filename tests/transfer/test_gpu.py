@@ -1,5 +1,6 @@
 """Run with `pytest tests/transfer/test_gpu.py`. Needs no engine, numba or hypothesis."""
 
+import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,10 +8,11 @@ import pytest
 import torch
 
 from tests.support.copies import check_random_copies, one_row_pages
-from vllm_kvplug.shm.memory import SEGMENT_BYTES, create_memory
+from tests.support.host_driver import pinned_memory
+from vllm_kvplug.shm.memory import SEGMENT_BYTES, backed_memory
 from vllm_kvplug.shm.slots import Extent
 from vllm_kvplug.transfer.copier import Copy
-from vllm_kvplug.transfer.cuda import CudaCopier
+from vllm_kvplug.transfer.gpu import GpuCopier
 from vllm_kvplug.transfer.plain import PlainCopier
 from vllm_kvplug.transfer.select import copier_for
 
@@ -20,18 +22,23 @@ ROW_BYTES = 1 << 20
 SLOW_KERNEL_CYCLES = 10**9
 
 
-@pytest.fixture(scope="module")
-def batched():
-    if not torch.version.cuda:
+@functools.cache
+def forced(method):
+    if method == "dma" and torch.version.hip:
         pytest.skip("not an NVIDIA GPU")
-    copier = copier_for(GPU)
-    assert isinstance(copier, CudaCopier)
+    copier = copier_for(GPU, method)
+    assert isinstance(copier, GpuCopier)
     return copier
 
 
-@pytest.fixture(params=["batched", "plain"])
+@pytest.fixture(params=["dma", "kernel"])
+def batched(request):
+    return forced(request.param)
+
+
+@pytest.fixture(params=["dma", "kernel", "plain"])
 def copier(request):
-    return PlainCopier(GPU) if request.param == "plain" else request.getfixturevalue("batched")
+    return PlainCopier(GPU) if request.param == "plain" else forced(request.param)
 
 
 @pytest.fixture
@@ -50,12 +57,11 @@ def on_a_thread(function, *arguments):
 
 def test_the_projected_bytes_move_and_no_others(copier):
     for seed in range(200):
-        check_random_copies(copier, GPU, random.Random(seed))
+        check_random_copies(copier, GPU, random.Random(seed), word_bytes=16 if seed % 2 else 1)
 
 
 def test_copies_wait_for_the_work_that_was_marked(copier, copy):
-    memory, buffer = create_memory(ROW_BYTES), copy.pages.buffers[0]
-    copier.store(memory, [copy])  # Pins now, since pinning might wait for the kernels below.
+    memory, buffer = pinned_memory(copier, ROW_BYTES), copy.pages.buffers[0]
     with torch.cuda.stream(torch.cuda.Stream(GPU)):
         torch.cuda._sleep(SLOW_KERNEL_CYCLES)
         buffer.fill_(7)
@@ -68,8 +74,7 @@ def test_copies_wait_for_the_work_that_was_marked(copier, copy):
 
 
 def test_copies_neither_wait_for_later_work_nor_take_device_memory(batched, copy):
-    memory = create_memory(ROW_BYTES)
-    batched.store(memory, [copy])
+    memory = pinned_memory(batched, ROW_BYTES)
     torch.cuda.reset_peak_memory_stats(GPU)
     mark = batched.mark()
     torch.cuda._sleep(5 * SLOW_KERNEL_CYCLES)
@@ -81,9 +86,10 @@ def test_copies_neither_wait_for_later_work_nor_take_device_memory(batched, copy
 
 
 def test_pinning_and_copying_leave_a_graph_capture_valid(batched, copy):
-    memory, graph = create_memory(ROW_BYTES), torch.cuda.CUDAGraph()
+    memory, graph = backed_memory(ROW_BYTES), torch.cuda.CUDAGraph()
     counter = torch.zeros(1, device=GPU).add_(1)
     with torch.cuda.graph(graph):
+        on_a_thread(batched.prepare, memory)
         on_a_thread(batched.store, memory, [copy])
         counter.add_(1)
     graph.replay()
@@ -95,8 +101,8 @@ def test_a_replaced_pool_gets_the_bytes_in_every_segment(batched, copy, caplog):
     offsets = SEGMENT_BYTES - ROW_BYTES, SEGMENT_BYTES
     copies = [Copy(copy.pages, copy.region, (Extent(offset, ROW_BYTES),)) for offset in offsets]
     for _ in range(3):
-        memory = create_memory(SEGMENT_BYTES + ROW_BYTES)
-        batched.store(memory, copies)
+        memory = pinned_memory(batched, SEGMENT_BYTES + ROW_BYTES)
+        batched.store(memory, copies, batched.mark())
         assert bytes(memory.view[offsets[0] :]) == 2 * row_of(copy)
         del memory
     assert not caplog.records

@@ -1,15 +1,17 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.support.host_driver import HostDriver
 from vllm_kvplug.errors import ConfigError
-from vllm_kvplug.transfer import kernel
+from vllm_kvplug.transfer import kernel, select
 from vllm_kvplug.transfer.cpu import CpuCopier
 from vllm_kvplug.transfer.plain import PlainCopier
-from vllm_kvplug.transfer.select import copier_for
+from vllm_kvplug.transfer.select import copier_for, gpu_copier
 
 CPU = torch.device("cpu")
 
@@ -40,6 +42,45 @@ def test_without_numba_plain_torch_copies(monkeypatch, caplog):
 def test_a_device_that_cannot_be_copied_stops_start_up():
     with pytest.raises(ConfigError, match="meta"):
         copier_for(torch.device("meta"))
+
+
+def broken_driver(*methods):
+    """Each of `methods` reports success, and copies nothing."""
+    driver = HostDriver()
+    if "dma" in methods:
+        driver.copy = lambda *arguments: None
+    if "kernel" in methods:
+        driver.run_kernel = lambda launch: None
+    return driver
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("gpu_copy", "broken", "used"),
+    [
+        ("auto", [], (True, True)),
+        ("auto", ["dma"], (False, True)),
+        ("auto", ["kernel"], (True, False)),
+        ("dma", ["kernel"], (True, False)),
+        ("kernel", ["dma"], (False, True)),
+    ],
+)
+def test_a_gpu_uses_the_methods_that_are_wanted_and_work(gpu_copy, broken, used, caplog):
+    copier = gpu_copier(broken_driver(*broken), gpu_copy)
+    assert (copier.use_dma, copier.kernel is not None) == used
+    assert len(caplog.records) == (len(broken) if gpu_copy == "auto" else 0)
+
+
+def test_a_forced_method_that_fails_stops_start_up(monkeypatch):
+    monkeypatch.setattr(select, "driver_for", lambda device: broken_driver("dma"))
+    monkeypatch.setattr(select.torch, "empty", lambda size, device: SimpleNamespace(device=device))
+    with pytest.raises(ConfigError, match=r"gpu_copy=dma does not work on cuda:0.*wrong bytes"):
+        copier_for(torch.device("cuda", 0), "dma")
+
+
+def test_a_gpu_on_which_no_method_works_names_both_faults():
+    with pytest.raises(RuntimeError, match=r"dma: .*wrong bytes; kernel: .*wrong bytes"):
+        gpu_copier(broken_driver("dma", "kernel"))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal, get_args
 
 from vllm_kvplug.config.address import Address, listen_url
 from vllm_kvplug.config.urls import TierSpec, check_spec
@@ -85,6 +86,15 @@ def numa_nodes(value: object) -> tuple[int, ...]:
             raise ConfigError(f"{quote(value)} is not a list of nodes, such as 0,1 or 0-3")
         nodes.update(span)
     return tuple(sorted(nodes))
+
+
+GpuCopy = Literal["auto", "dma", "kernel"]
+
+
+def gpu_copy(value: object) -> str:
+    if (word := as_text(value).lower()) not in get_args(GpuCopy):
+        raise ConfigError(f"{quote(value)} is not auto, dma or kernel")
+    return word
 
 
 def point_kinds(value: object) -> frozenset[PointKind]:

@@ -52,6 +52,8 @@ class Settings(Struct, frozen=True):
     """The HOST:PORT on which the pool serves peers, optionally after tcp:// or rdma://."""
     metrics: Annotated[str | None, parsers.address] = None
     """The HOST:PORT on which the pool serves Prometheus metrics."""
+    gpu_copy: Annotated[parsers.GpuCopy, parsers.gpu_copy] = "auto"
+    """Forces one way to copy between a GPU and the pool."""
 
     @classmethod
     def parse(cls, mapping: Mapping[str, object] | None = None) -> Self:

@@ -13,7 +13,7 @@ from vllm_kvplug.connector.jobs import JobResult, LoadJob, StoreJob, Tables
 from vllm_kvplug.errors import GeometryError, PoolError
 from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.shards import Schema, Shard
-from vllm_kvplug.projection.regions import Projector
+from vllm_kvplug.projection.regions import Projector, Region
 from vllm_kvplug.rpc.protocol import NO_LEASE, Commit, Granted, Pin, Release, Reserve
 from vllm_kvplug.shm.slots import Slot
 from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages
@@ -22,7 +22,8 @@ from vllm_kvplug.transfer.plain import copy_page
 logger = logging.getLogger(__name__)
 
 LOAD_SLICE_BYTES = 256 << 20
-"""A load is copied in slices of about this size, and a smaller load may run between two."""
+"""A load is copied in slices, and a smaller load may run between two. On a CPU they have about this
+size, and a faster copier's take about as long: the bus is idle while a slice is planned."""
 MAX_QUEUED_SHARE, SLOW_STORE_S = 0.25, 1.0
 """Queued stores keep the engine's blocks. Once a store has taken this long, the queue is cut back
 to this share of the engine's cache."""
@@ -91,11 +92,12 @@ class Mover:
         """Call in each step, so that a slow copier cannot keep the engine's blocks."""
         self._stores.shed(int(self._cache_bytes * MAX_QUEUED_SHARE), SLOW_STORE_S)
 
-    def load(self, job: LoadJob) -> Future[JobResult]:
+    def load(self, job: LoadJob, after: object = None) -> Future[JobResult]:
+        """`after` is an earlier `Copier.mark`, if the load need not wait for the work since."""
         chunks = len(job.tokens) // self._geometry.chunk_tokens
         size_bytes = self._job_bytes(chunks, [job.point] if job.point else [])
         return self._loads.submit(
-            partial(self._load, job=job, after=self._copier.mark()), size_bytes
+            partial(self._load, job=job, after=after or self._copier.mark()), size_bytes
         )
 
     def close(self) -> None:
@@ -106,20 +108,22 @@ class Mover:
     def _store(self, client: PoolClient, job: StoreJob, after: object) -> Slices:
         yield from ()  # A store is a single slice.
         self._check_groups(job.tables, *(snapshot.tables for snapshot in job.snapshots))
-        for group_index, table, tokens in job.reads(self._geometry):
-            for shard in self._shards.values():
-                if shard.group_index == group_index:
-                    shard.projector.check(table, tokens)
+        regions = self._chunk_regions(job.tables, job.skip_chunks, len(job.chain) - 1)
+        for snapshot in job.snapshots:
+            for group_index, table, tokens in snapshot.reads(self._geometry):
+                for shard in self._shards.values():
+                    if shard.group_index == group_index:
+                        shard.projector.check(table, tokens)
 
         points = [snapshot.point for snapshot in job.snapshots]
         granted = client.call(Reserve(job.chain, job.skip_chunks, points, list(self._shards)))
         if not isinstance(granted, Granted) or granted.lease == NO_LEASE:
             return 0
         try:
-            copies = [self._copy(slot, job.tables, None, None) for slot in granted.chunks]
+            copies = self._chunk_copies(granted.chunks, regions, job.skip_chunks)
             for slot in granted.points:
                 snapshot = job.snapshots[slot.index]
-                copies.append(self._copy(slot, snapshot.tables, snapshot.point.position, None))
+                copies.append(self._point_copy(slot, snapshot.tables, snapshot.point.position))
             self._copier.store(client.memory, copies, after)
         except Exception:
             client.call(Release(granted.lease))
@@ -137,6 +141,7 @@ class Mover:
         ]
 
         skip_chunks = job.tokens.start // self._geometry.chunk_tokens
+        regions = self._chunk_regions(job.tables, skip_chunks, len(job.chain) - 1, job.tokens)
         point_key = job.point.key if job.point else None
         parts = list(self._shards)
         granted = client.call(Pin(job.chain, skip_chunks, point_key, parts, self._counts_hits))
@@ -144,13 +149,16 @@ class Mover:
             raise PoolError("the entries were evicted after the lookup")
         try:
             self._check_nothing_is_missing(job, skip_chunks, granted)
-            copies = [self._copy(slot, job.tables, None, job.tokens) for slot in granted.chunks]
+            copies = self._chunk_copies(granted.chunks, regions, skip_chunks)
             if job.point:
                 position = job.point.position
-                copies += [self._copy(s, job.tables, position, job.tokens) for s in granted.points]
+                copies += [
+                    self._point_copy(s, job.tables, position, job.tokens) for s in granted.points
+                ]
             memory, size_bytes = client.memory, _size_bytes(copies)
             left_bytes = size_bytes
-            count = max(len(copies) * LOAD_SLICE_BYTES // max(left_bytes, 1), 1)
+            slice_bytes = LOAD_SLICE_BYTES * self._copier.relative_speed
+            count = max(len(copies) * slice_bytes // max(left_bytes, 1), 1)
             while len(copies) > count:
                 self._copier.load(memory, copies[:count], (), after)
                 yield (left_bytes := left_bytes - _size_bytes(copies[:count]))
@@ -184,11 +192,31 @@ class Mover:
         if (len(granted.chunks), len(granted.points)) != (chunks, points):
             raise PoolError("the pool pinned other objects than were asked for")
 
-    def _copy(self, slot: Slot, tables: Tables, position: int | None, only: range | None) -> Copy:
-        """For a slot of the resume point at `position`, or with None for a slot of a chunk."""
-        shard, stored = self._shards[slot.part], self._geometry.chunk_span(slot.index)
-        if position is not None:
-            stored = self._geometry.point_span(self._geometry.groups[shard.group_index], position)
+    def _chunk_regions(
+        self, tables: Tables, skip_chunks: int, depth: int, only: range | None = None
+    ) -> dict[int, list[Region]]:
+        """Per part, where each chunk after the first `skip_chunks` lies in pages."""
+        size = self._geometry.chunk_tokens
+        chunks = range(skip_chunks * size, depth * size, size)
+        return {
+            part: shard.projector.project_chunks(tables[shard.group_index], chunks, only)
+            for part, shard in self._shards.items()
+            if chunks and shard.projector.group.in_chunks
+        }
+
+    def _chunk_copies(
+        self, slots: Sequence[Slot], regions: dict[int, list[Region]], skip_chunks: int
+    ) -> list[Copy]:
+        return [
+            Copy(self._shards[s.part].pages, regions[s.part][s.index - 1 - skip_chunks], s.extents)
+            for s in slots
+        ]
+
+    def _point_copy(
+        self, slot: Slot, tables: Tables, position: int, only: range | None = None
+    ) -> Copy:
+        shard = self._shards[slot.part]
+        stored = self._geometry.point_span(self._geometry.groups[shard.group_index], position)
         region = shard.projector.project(tables[shard.group_index], stored, only)
         return Copy(shard.pages, region, slot.extents)
 

@@ -19,7 +19,7 @@ from vllm_kvplug.shm.linux import eventfd, pidfd_open
 
 GRACE_S = 1.0
 """After the process is gone. A forked child, or MPS, can keep its GPU context alive, and then the
-copies in flight still land. The CUDA copier queues far less than this time's worth."""
+copies in flight still land. The GPU copier queues far less than this time's worth."""
 UNWATCHED_S = 60.0
 """How long slots are held back if there is no pidfd: before Linux 5.3, or in some sandboxes."""
 

@@ -57,6 +57,13 @@ def create_memory(size_bytes: int) -> PoolMemory:
     return PoolMemory(sealed_memfd("kvplug", size_bytes - size_bytes % PAGE_BYTES))
 
 
+def backed_memory(size_bytes: int) -> PoolMemory:
+    """New memory that is backed by pages, as a running pool's is."""
+    memory = create_memory(size_bytes)
+    os.posix_fallocate(memory.fd, 0, memory.size_bytes)
+    return memory
+
+
 _mapped: weakref.WeakValueDictionary[tuple[int, int], PoolMemory] = weakref.WeakValueDictionary()
 _mapping = threading.Lock()
 

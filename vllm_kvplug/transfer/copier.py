@@ -21,7 +21,7 @@ class Pages:
     """Flat `uint8` views of the allocations that the layout's planes refer to."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Copy:
     """One slot of the pool, and the rows of the engine's pages that it is copied to or from.
 
@@ -47,6 +47,12 @@ class Copier(ABC):
     One thread may store while another loads. Both raise `GeometryError`, before any byte moves,
     if a copy reaches outside its pages or the pool, or its extents are not exactly its slot.
     """
+
+    relative_speed = 1
+    """Roughly, as a multiple of one core's `memcpy`."""
+
+    def prepare(self, memory: PoolMemory) -> None:  # noqa: B027
+        """At start-up: do the slow work, such as pinning, that makes copies of `memory` fast."""
 
     def mark(self) -> object:
         """Record an event on the current stream. Call it on the engine's thread.

@@ -38,7 +38,7 @@ def bench_copy(
 
     copier, speeds = copier_for(place), []
     for case in CASES:
-        if place.type == "cpu" or not case.cpu_only:
+        if case.runs_on(place.type):
             with Console(stderr=True).status(case.name):
                 speeds.append(measure(case, copier, place))
     if as_json:

@@ -22,7 +22,11 @@ class CopyCase:
     layers: int
     layer: tuple[Plane, ...]
     """The planes of one layer, in a buffer of its own."""
-    cpu_only: bool = False
+    only_on: str | None = None
+    """A type of device."""
+
+    def runs_on(self, device_type: str) -> bool:
+        return self.only_on in (None, device_type)
 
 
 def _cpu_backend_layer(heads: int, dim: int, tokens: int) -> tuple[Plane, ...]:
@@ -39,21 +43,32 @@ def _cpu_backend_layer(heads: int, dim: int, tokens: int) -> tuple[Plane, ...]:
     )
 
 
+KIMI_K3 = CopyCase(
+    "Kimi-K3 at DCP8",
+    FullAttention(12_288, dcp=8),
+    slot_tokens=1_536,
+    layers=24,
+    layer=(Plane(0, 0, 1_536 * 576, 576),),
+)
+QWEN_STATE = CopyCase(
+    "Qwen3.5-27B state",
+    RecurrentState(784),
+    slot_tokens=784,
+    layers=48,
+    layer=(Plane(0, 0, 784 * 4_096, 3 * 10_240 * 2 + 48 * 128 * 128 * 4),),
+)
+LLAMA_70B = CopyCase(
+    "Llama-3.1-70B at TP8, blocks of 16",
+    FullAttention(16),
+    slot_tokens=256,
+    layers=80,
+    layer=(Plane(0, 0, 16 * 512, 512),),
+    only_on="cuda",
+)
 CASES = (
-    CopyCase(
-        "Kimi-K3 at DCP8",
-        FullAttention(12_288, dcp=8),
-        slot_tokens=1_536,
-        layers=24,
-        layer=(Plane(0, 0, 1_536 * 576, 576),),
-    ),
-    CopyCase(
-        "Qwen3.5-27B state",
-        RecurrentState(784),
-        slot_tokens=784,
-        layers=48,
-        layer=(Plane(0, 0, 784 * 4_096, 3 * 10_240 * 2 + 48 * 128 * 128 * 4),),
-    ),
+    KIMI_K3,
+    QWEN_STATE,
+    LLAMA_70B,
     CopyCase(
         "Llama-3.1-8B, blocks of 16",
         FullAttention(16),
@@ -67,7 +82,7 @@ CASES = (
         slot_tokens=256,
         layers=32,
         layer=_cpu_backend_layer(heads=8, dim=128, tokens=128),
-        cpu_only=True,
+        only_on="cpu",
     ),
 )
 
@@ -84,9 +99,10 @@ class Workload:
         self.size_bytes = slots * self.slot_bytes
         self._slot_stride_bytes = whole_pages(self.slot_bytes)
         self.pool_bytes = slots * self._slot_stride_bytes
-        self._tokens = range(0, slots * case.slot_tokens, case.slot_tokens)
+        self.tokens = slots * case.slot_tokens
+        self._slot_starts = range(0, self.tokens, case.slot_tokens)
 
-        blocks = len(group.columns(range(self._tokens.stop)))
+        blocks = len(group.columns(range(self.tokens)))
         self.table = random.Random(0).sample(range(1, blocks + 1), blocks)
         layer_bytes = (blocks + 1) * case.layer[0].page_stride_bytes
         buffers = tuple(_random_bytes(layer_bytes, device) for _ in range(case.layers))
@@ -94,14 +110,15 @@ class Workload:
         self._projector = Projector(group, self.pages.layout)
 
     def copies(self) -> list[Copy]:
-        copies = []
-        for slot, start in enumerate(self._tokens):
-            stop = start + self._tokens.step
-            first = stop - 1 if self._projector.group.is_recurrent else start
-            region = self._projector.project(self.table, range(first, stop))
-            extent = Extent(slot * self._slot_stride_bytes, self.slot_bytes)
-            copies.append(Copy(self.pages, region, (extent,)))
-        return copies
+        projector, starts = self._projector, self._slot_starts
+        if projector.group.in_chunks:
+            regions = projector.project_chunks(self.table, starts)
+        else:
+            regions = [projector.project(self.table, range(at, at + 1)) for at in starts]
+        return [
+            Copy(self.pages, region, (Extent(slot * self._slot_stride_bytes, self.slot_bytes),))
+            for slot, region in enumerate(regions)
+        ]
 
 
 def _random_bytes(size_bytes: int, device: torch.device) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from vllm_kvplug.cli.bench.copy_cases import CopyCase, Workload
 from vllm_kvplug.errors import KVPlugError
-from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory, create_memory
+from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory, backed_memory, create_memory
 from vllm_kvplug.transfer.copier import Copier
 from vllm_kvplug.transfer.plain import PlainCopier
 
@@ -33,7 +33,7 @@ def measure(
     case: CopyCase, copier: Copier, device: torch.device, min_bytes: int = MIN_BYTES
 ) -> CopySpeed:
     workload = Workload(case, min_bytes, device)
-    memory, copies = create_memory(workload.pool_bytes), workload.copies()
+    memory, copies = backed_memory(workload.pool_bytes), workload.copies()
     verify(copier, workload, memory)
     memcpy_out, memcpy_in = _memcpy(workload.size_bytes, device)
     seconds = alternate(
@@ -75,6 +75,7 @@ def verify(copier: Copier, workload: Workload, memory: PoolMemory) -> None:
     copies, buffers = workload.copies(), workload.pages.buffers
     plain, expected = PlainCopier(buffers[0].device), create_memory(memory.size_bytes)
     plain.store(expected, copies, plain.mark())
+    copier.prepare(memory)
     copier.store(memory, copies, copier.mark())
     stored_right = _tensor(memory).equal(_tensor(expected))
     for buffer in buffers:
