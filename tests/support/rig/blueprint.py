@@ -37,6 +37,8 @@ class Blueprint:
     blocks: int = 200
     kernel_block: int | None = None
     layout: str = "LBNHC"
+    extensible: bool = False
+    """vLLM 0.35's default on a GPU: more blocks are reserved, and `blocks` are mapped later."""
     kv_dtype: str = "auto"
     state_dtype: str = "float32"
     checkpoint_alignment: int | None = None

@@ -68,7 +68,7 @@ def engine_config(blueprint, root, executor_class, settings):
         "enable_prefix_caching": True,
         "async_scheduling": False,
         "block_size": blueprint.block,
-        "num_gpu_blocks_override": blueprint.blocks,
+        "num_gpu_blocks_override": blueprint.blocks * (3 if blueprint.extensible else 1),
         "kv_cache_dtype": blueprint.kv_dtype,
         "tensor_parallel_size": blueprint.tp,
         "pipeline_parallel_size": blueprint.pp,
@@ -82,6 +82,8 @@ def engine_config(blueprint, root, executor_class, settings):
     config.parallel_config.cp_kv_cache_interleave_size = blueprint.interleave
     cache = config.cache_config
     cache.kv_cache_layout = blueprint.layout
+    if blueprint.extensible:  # vLLM turns it off on a CPU.
+        cache.enable_extensible_kv_cache = True
     if blueprint.has_states:
         caching = cache.enable_prefix_caching
         cache.mamba_block_size = blueprint.block if caching else config.model_config.max_model_len

@@ -25,6 +25,9 @@ class GatedCopier(Copier):
         self.stores.set()
         self.loads.set()
 
+    def prepare(self, memory):
+        self._real.prepare(memory)
+
     def store(self, memory, copies, after=None):
         with self._through(self.stores, "store"):
             self._real.store(memory, copies, after)

@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector, KVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from tests.support.rig import configs
+from tests.support.rig import configs, extensible
 from tests.support.rig.caches import POISON, LayerCache
 from tests.support.rig.copier import GatedCopier
 
@@ -62,17 +62,27 @@ class Worker:
         return 1 << 40  # The blueprint fixes the number of blocks.
 
     def initialize_from_config(self, cache_configs):
-        blueprint = self._blueprint
-        cache_config = cache_configs[self._config.parallel_config.rank]
+        self._cache_config = copy.deepcopy(cache_configs[self._config.parallel_config.rank])
+        if not self._blueprint.extensible:
+            self._allocate(self._cache_config)
+
+    def extend_kv_cache(self, blocks):
+        self._allocate(self._cache_config, blocks)
+
+    def _allocate(self, cache_config, mapped_blocks=None):
+        blueprint, layout = self._blueprint, KVCacheLayout[self._blueprint.layout]
         groups = cache_config.kv_cache_groups
         group_of = {name: at for at, group in enumerate(groups) for name in group.layer_names}
         kernel_blocks = [None] * len(groups)
         for name, index in self._layers.items():
             if blueprint.all_layers[index].kind != "state":
                 kernel_blocks[group_of[name]] = blueprint.kernel_block
-        views = allocate_kv_cache(
-            cache_config, _CPU, KVCacheLayout[blueprint.layout], kernel_blocks
-        )
+        if mapped_blocks:
+            cache_config, views = extensible.allocate(
+                cache_config, layout, kernel_blocks, mapped_blocks
+            )
+        else:
+            views = allocate_kv_cache(cache_config, _CPU, layout, kernel_blocks)
         self.caches = [
             LayerCache(blueprint, i, group_of[n], self._tp_rank, views[n], cache_config.num_blocks)
             for n, i in self._layers.items()
@@ -86,7 +96,7 @@ class Worker:
         return {(self._stage, self._tp_rank): over_the_wire(handshake)}
 
     def compile_or_warm_up_model(self):
-        return SimpleNamespace(language_model=0, encoder=0)
+        return SimpleNamespace(language_model=0, encoder=0, num_kv_blocks=self._blueprint.blocks)
 
     def sleep(self, level=1):
         for cache in self.caches:
@@ -101,6 +111,7 @@ class Worker:
     def _nothing_to_do(self, *args, **kwargs): ...
 
     set_kv_cache_layout = notify_kv_cache_ready = synchronize_device = _nothing_to_do
+    extensible_kv_cache_unsupported_reason = _nothing_to_do
     reset_mm_cache = reset_encoder_cache = wake_up = _nothing_to_do
 
     def _connect(self, cache_config, views):

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -32,7 +33,7 @@ from vllm_kvplug.engines.sglang.nodes import NodeStore, path_hashes
 from vllm_kvplug.engines.sglang.options import attach_explanation, options_of
 from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
 from vllm_kvplug.engines.sglang.points import PointTracker, read_prompt
-from vllm_kvplug.errors import GeometryError
+from vllm_kvplug.errors import GeometryError, PoolError
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.prefix.outcome import MissCause
@@ -68,7 +69,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         refuse_unsupported(model_config, params)
         kv_heads = kv_heads_of_every_layer([model_config.hf_text_config.to_dict()])
         held = read_caches(params, components, kv_heads)
-        copier = copier_for(device := held[0][1].buffers[0].device)
+        copier = copier_for(device := held[0][1].buffers[0].device, settings.gpu_copy)
         shards = [shard for shard, _ in held]
         deployment, keys, marks = deploy(
             model_config, settings, shards, device, params.attn_tp_cache_group
@@ -86,6 +87,8 @@ class KVPlugLinker(UnifiedCacheLinker):
         # Start this host's pool and map its memory now, while an error can still stop start-up.
         client = PoolClient(settings, scope, map_memory=True)
         client.connect()
+        with suppress(PoolError):  # A pool that comes later is pinned in the background.
+            copier.prepare(client.memory)
         pools = EnginePools(settings.lookup_timeout, HostPool(client))
         self._context = SchedulerContext(schema, self._points.chooser, pools)
         self._lookups = LookupThread(pools) if is_first_on_host else None

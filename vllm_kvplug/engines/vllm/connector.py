@@ -188,7 +188,7 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._worker.take_metadata()
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """Loads have already started, when the step's metadata was bound."""
+        self._worker.start_loads()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its whole load has landed."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.connector.deployment import Deployment, WorkerInfo, host_of
-from vllm_kvplug.connector.jobs import JobResult, StoreJob
+from vllm_kvplug.connector.jobs import JobResult, LoadJob, StoreJob
 from vllm_kvplug.connector.mover import Mover
 from vllm_kvplug.connector.pools import HostPool
 from vllm_kvplug.engines.vllm.compat import EngineGroup
@@ -36,10 +37,13 @@ class ConnectorWorker:
     ) -> None:
         self._settings = settings
         self._shards = read_shards(vllm_config, groups, views)
-        self._copier = copier_for(next((v.device for v in views.values()), torch.device("cpu")))
+        device = next((view.device for view in views.values()), torch.device("cpu"))
+        self._copier = copier_for(device, settings.gpu_copy)
         # Start this host's pool and map its memory now, while an error can still stop start-up.
         self._first_client = PoolClient(settings, None, map_memory=True)
         self._first_client.connect()
+        with suppress(PoolError):  # A pool that comes later is pinned in the background.
+            self._copier.prepare(self._first_client.memory)
         self.info = WorkerInfo(
             vllm_config.parallel_config.rank,
             host_of(settings),
@@ -52,6 +56,8 @@ class ConnectorWorker:
         self._loads: dict[str, Future[JobResult]] = {}
         self._stores: dict[int, Future[JobResult]] = {}
         self._due: Mapping[int, StoreJob] = {}
+        self._due_loads: Mapping[str, LoadJob] = {}
+        self._before_step: object = None
         self._results: list[tuple[str, JobResult]] = []
 
     def begin_step(self, step: StepMetadata) -> None:
@@ -59,13 +65,23 @@ class ConnectorWorker:
         if step.deployment:
             self._deploy(step.deployment)
         self._start_due_stores()  # With PP and speculation, some runners never end a step.
-        for request_id, load in step.loads.items():
-            self._loads[request_id] = self._mover.load(load)
+        self.start_loads()
+        if step.loads:
+            # After vLLM has zeroed their blocks, and before the forward pass.
+            self._due_loads, self._before_step = step.loads, self._copier.mark()
+            if self._before_step is None:  # On a CPU, the forward pass returns only when done.
+                self.start_loads()
         if self._relay:
             self._relay.begin_step()
             for query in step.queries:
                 self._relay.send(query)
         self._due = step.stores
+
+    def start_loads(self) -> None:
+        """Once the forward pass is launched, so that loads do not compete with it for the GIL."""
+        for request_id, load in self._due_loads.items():
+            self._loads[request_id] = self._mover.load(load, self._before_step)
+        self._due_loads = {}
 
     def end_step(self, step: StepMetadata) -> None:
         self._start_due_stores()
