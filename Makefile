@@ -1,10 +1,11 @@
 BIN := .venv/bin
+OUTER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Engines start several times faster from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --no-print-directory
 
-.PHONY: setup demo lint bench soak test test-quick test-core test-engine test-rig test-sglang \
+.PHONY: setup demo lint bench gpu-check soak test test-quick test-core test-engine test-rig test-sglang \
 	test-sglang-rig test-rdma test-pythons test-install test-storm
 
 setup: .venv/.ready .venv/.network-ready .venv/.dynamo-ready .venv-lmcache/.ready .venv-vllm35/.ready
@@ -20,6 +21,17 @@ lint: .venv/.ready
 
 bench: setup .venv-sglang/.ready .venv-aiperf/.ready
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# It needs the machine's own CUDA or ROCm build of torch, and .venv has the CPU build.
+gpu-check: PATH := $(OUTER_PATH)
+gpu-check: PYTHON ?= python3
+gpu-check:
+	@site=$$(mktemp -d) && trap 'rm -rf "$$site"' EXIT && \
+	for wheel in $(if $(WHEELS),"$(WHEELS)"/*.whl); do \
+		$(PYTHON) -m zipfile -e "$$wheel" "$$site" || exit; \
+	done && \
+	PYTHONPATH="$(CURDIR):$$site$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) -m vllm_kvplug doctor --gpu --report "$(or $(REPORT),kvplug-gpu.json)"
 
 soak: setup
 	$(BIN)/python -m tests.soak.run
