@@ -20,6 +20,7 @@ TITLES = {
     "hit_rate": "Hit rate",
     "copy_vs_memcpy": "Copy speed relative to memcpy",
     "copy_vs_lmcache": "Copy speed relative to LMCache",
+    "copy_host_time": "Host time of a GPU copy",
     "scheduler": "Time in vLLM's scheduler",
     "pool": "The pool's index and memory",
     "disk_tier": "The disk tier",
