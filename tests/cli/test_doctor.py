@@ -127,9 +127,11 @@ def test_a_frozen_or_differing_pool_is_reported(pool):
     assert troubles(pool.settings) == {}
     assert "64 MiB, not 1 GiB" in troubles(pool.settings_with(pool_size="1GiB"))["pool"]
     pool.freeze()
-    assert "kvplug stop" in troubles(pool.settings_with(pool_timeout=0.1))["socket"]
+    assert troubles(pool.settings_with(pool_timeout=0.1))["socket"].count("kvplug stop") == 1
     with PoolProcess(command=NEWER_KVPLUG) as newer:
-        assert f"speaks protocol {PROTOCOL_VERSION + 1}" in troubles(newer.settings)["socket"]
+        said = troubles(newer.settings)["socket"]
+    assert f"speaks protocol {PROTOCOL_VERSION + 1}" in said
+    assert said.count("kvplug stop") == 1
 
 
 @pytest.mark.slow

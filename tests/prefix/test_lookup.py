@@ -118,10 +118,7 @@ def test_a_hit_is_the_deepest_position_that_every_host_can_restore(rng, schema):
     # When a tier breaks its word, a dense model falls back to whole chunks.
     assert hit.position >= deepest(in_memory) - (CHUNK - 1 if schema is DENSE else 0)
     if all(host.tier_works for host in hosts):
-        best = deepest([Host(h.stored_chunks, h.stored) for h in hosts])
-        # Tiers are not searched for the rest of a cell that is already at hand.
-        in_that_cell = schema.geometry.cell_start(best) <= max(above, deepest(in_memory))
-        assert hit.position == best or (in_that_cell and hit.position < best)
+        assert hit.position == deepest([Host(h.stored_chunks, h.stored) for h in hosts])
 
 
 def test_a_state_at_the_prompts_last_token_is_not_used():
@@ -141,3 +138,8 @@ def test_attention_with_no_state_is_a_miss_that_says_how_far_it_matched():
 
 def test_a_partial_chunk_is_never_counted_as_whole():
     assert hit_of(DENSE, [Host(3, [])], 40).position == 32
+
+
+def test_a_tier_is_searched_for_the_rest_of_a_cell_if_that_adds_enough():
+    assert HYBRID.geometry.cell_start(35) == 32
+    assert hit_of(HYBRID, [Host(2, [32], 2, [35])], 70).position == 35

@@ -70,13 +70,13 @@ class Talker:
         keys = self.chain(tokens).keys(len(tokens))
         self.call(Commit(self.call(Reserve(keys, 0, points, self.parts)).lease))
 
-    def resume(self, tokens, costs=ALWAYS_WORTH_IT):
+    def resume(self, tokens, costs=ALWAYS_WORTH_IT, limit=None):
         """The deepest position at which `tokens` can go on. Its bytes are checked."""
         chain, schema = (
             self.chain(tokens),
             SimpleNamespace(geometry=self.geometry, point=self.point),
         )
-        hit = run(look_up(chain, schema, 0, len(tokens), costs), self._ask)
+        hit = run(look_up(chain, schema, 0, limit or len(tokens), costs), self._ask)
         self.kind, self.tier = hit.point and hit.point.kind, hit.tier
         if hit.position:
             self._check(chain.keys(hit.position), hit.point and hit.point.key)

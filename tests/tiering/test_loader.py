@@ -5,12 +5,14 @@ import random
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.conversations import scope_of
 from tests.support.dict_tier import DictTier
-from tests.support.overload import Requests, SimulatedTier, chain_of, simulate
+from tests.support.overload import SCOPE, Requests, SimulatedTier, chain_of, simulate
 from vllm_kvplug.prefix.queries import Fetch
 from vllm_kvplug.rpc.protocol import Commit, Reserve
+from vllm_kvplug.shm.session import Session
 
 CHUNKS_PER_S = 32
 
@@ -87,6 +89,24 @@ def test_a_load_that_has_stopped_moving_is_not_worth_waiting_for():
         return await requests.fetch(chain_of("stuck", 16), 1.8, 60)
 
     assert simulate(main()) == (False, False)
+
+
+def test_a_load_that_ends_without_reading_passes_the_tier_to_the_next():
+    """Otherwise nothing would wake that next load, and it would keep its chunks pinned."""
+    dense = replace(SCOPE, needs_point=False)
+
+    async def main():
+        requests, fetches = Requests(SimulatedTier(CHUNKS_PER_S), dense), []
+        chains = [chain_of("last", 400), chain_of("recomputed", 300), chain_of("small", 8)]
+        for chain, pause_s in zip(chains, (0.01, 1.5, 0.01), strict=True):
+            fetches.append(asyncio.create_task(requests.fetch(chain, wait_s=4)))
+            await asyncio.sleep(pause_s)
+        engine = Session(requests.pool, dense)
+        engine.reserve(chains[1], 0, [], [0])
+        await asyncio.sleep(60)
+        return engine.resident_chunks(chains[0])
+
+    assert simulate(main()) == 400
 
 
 @pytest.mark.slow

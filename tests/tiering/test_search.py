@@ -82,6 +82,38 @@ def test_the_part_of_a_load_that_has_arrived_is_used(pool_on, filled, monkeypatc
     assert talker.resume(TOKENS) == 5 * CHUNK_TOKENS
 
 
+def test_a_request_that_may_load_only_so_much_reads_no_more(pool_on, filled):
+    talker = pool_on(tier := filled(TOKENS, {}, DENSE)).talker(DENSE)
+    assert talker.resume(TOKENS, limit=2 * CHUNK_TOKENS + 5) == 2 * CHUNK_TOKENS + 5
+    assert {id.key for id in tier.counts("get")} == set(talker.chain(TOKENS).keys(3000)[1:4])
+
+
+def test_points_past_a_requests_limit_hide_none_before_it(pool_on, filled):
+    tokens = prompt("many turns", 24 * CHUNK_TOKENS)
+    turns = dict.fromkeys(range(400, len(tokens), CHUNK_TOKENS), PointKind.MESSAGE)
+    talker = pool_on(filled(tokens, turns, SMALL)).talker(SMALL)
+    assert talker.resume(tokens, limit=800) == 720
+
+
+def test_a_point_is_found_behind_the_branches_of_other_prompts(pool_on):
+    tokens, writer = prompt("document", 16 * CHUNK_TOKENS), pool_on(tier := DictTier())
+    talker = writer.talker(SMALL)
+    talker.store(tokens, {400: PointKind.MESSAGE})
+    for depth in range(2, 15):
+        branch = tokens[: depth * CHUNK_TOKENS] + prompt(depth, 100)
+        talker.store(branch, {len(branch): PointKind.END})
+    writer.drain()
+    assert pool_on(DictTier(stored=tier.stored)).talker(SMALL).resume(tokens) == 400
+
+
+def test_a_hole_in_a_tier_ends_the_hit_at_the_last_point_before_it(pool_on, filled):
+    tokens = prompt("long", 40 * CHUNK_TOKENS)
+    points = dict.fromkeys(range(100, len(tokens), 3 * CHUNK_TOKENS), PointKind.END)
+    talker = pool_on(tier := filled(tokens, points, SMALL)).talker(SMALL)
+    del tier.stored[RecordId(talker.chain(tokens).keys(len(tokens))[14], "attention 1")]
+    assert talker.resume(tokens) == 12 * CHUNK_TOKENS + 100
+
+
 def test_a_herd_costs_one_search_and_one_load(pool_on, filled, monkeypatch):
     monkeypatch.setattr(coalescer, "SHARE_S", 600)
     tokens, counts = prompt("popular", 100 * CHUNK_TOKENS), []
@@ -117,7 +149,8 @@ def test_a_miss_costs_the_same_however_many_chats_others_stored(pool_on, system_
         pool.drain()
         time.sleep(coalescer.SHARE_S)
         tier.calls.clear()
-        assert talker.resume(system + prompt(chats, 310 - system_tokens)) == system_tokens
+        new_chat = system + prompt(chats, 310 - system_tokens)
+        assert talker.resume(new_chat, TierCosts(prefill_tokens_per_s=1)) == system_tokens
         costs.append([len(ids) for ids in asks(tier)])
     assert costs[0] == costs[1]
     assert len(costs[0]) == 2

@@ -68,6 +68,7 @@ class RequestState:
         self.outcome: Outcome | None = None
         """Known from the first prefill step."""
         self._failed_hit: Hit | None = None
+        self._tier_hit = Hit()
         self._prefill_start = 0, 0.0
         self._lookup: PendingLookup | None = None
         self._is_abandoned = False
@@ -180,6 +181,10 @@ class RequestState:
             return None
         hit, self.lookup_failed = hit or lookup.cancel(), lookup.failed
         self.lookup_seconds += time.monotonic() - lookup.started_at
+        if lookup.asks_tiers:
+            self._tier_hit = hit
+        else:
+            hit = hit.following(self._tier_hit)
         # A miss may be stale: the engine does not poll while it has no slot for another request.
         if lookup.asks_tiers and _is_old(lookup) and not hit.position and not lookup.failed:
             return self._poll(local_tokens, free_blocks, may_wait)

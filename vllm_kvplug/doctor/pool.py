@@ -27,7 +27,8 @@ def check_socket(settings: Settings) -> tuple[Finding, PoolStats | None]:
     except ConfigError as error:
         return failed("socket", str(error), _SOCKET_FIX), None
     except PoolError as error:
-        return failed("socket", str(error), "Run `kvplug stop`, and start the pool again."), None
+        step = "Then" if "kvplug stop" in str(error) else "Run `kvplug stop`, and"
+        return failed("socket", str(error), f"{step} start the pool again."), None
     detail = f"a pool (pid {stats.pid}, {stats.clients:,} clients) answers on {path}"
     return ok("socket", detail), stats
 

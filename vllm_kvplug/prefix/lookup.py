@@ -31,9 +31,9 @@ from vllm_kvplug.prefix.shards import Schema
 
 MAX_CANDIDATES = 8192
 MAX_POINT_FETCHES = 3
-MAX_SEARCHES = 3
-"""Each looks under the next `DEPTHS_PER_SEARCH` chunks that have resume points in a tier."""
-DEPTHS_PER_SEARCH = 2
+DEPTHS_PER_SEARCH = (2, 4, 8)
+"""Each search looks under this many more chunks that have resume points in a tier. Those points
+may be other prompts', which branch off there."""
 CELLS_PER_SEARCH = 4
 
 
@@ -52,6 +52,15 @@ class Hit:
     """Whether a tier claimed more, which did not arrive in time or at all."""
     shared_chunk: Key | None = None
     """The key of the hit's last chunk, if that is a `SharedChunk`."""
+
+    def following(self, earlier: "Hit") -> "Hit":
+        """This hit from memory alone, with what an `earlier` lookup learned from the tiers."""
+        return replace(
+            self,
+            tier=earlier.tier,
+            matched_tokens=max(self.matched_tokens, earlier.matched_tokens),
+            is_cut_short=earlier.is_cut_short and self.point == earlier.point,
+        )
 
     def shortfall_tokens(self, prompt_tokens: int, local_tokens: int = 0) -> int:
         """Tokens that chunks hold, but that are recomputed because no resume point is there."""
@@ -165,19 +174,20 @@ class _Search:
     def in_tiers(self, matches: Sequence[Matched], costs: TierCosts) -> Steps[None]:
         # One host may have a point in memory that another has only in a tier.
         in_memory = _in_any(match.positions for match in matches) if len(matches) > 1 else set()
-        known, last = self._resident_chunks, len(self.keys) - 1
-        for search in range(MAX_SEARCHES):
+        known, last = self._resident_chunks, -(-self.limit // self._size)
+        for search, most_depths in enumerate(DEPTHS_PER_SEARCH):
             recompute_s = costs.recompute_s(self.limit - self.best_position)
             answers: Sequence[ChunksFound] = yield SearchChunks(
                 self.keys[: last + 1], known, self._min_point_position // self._size, recompute_s
             )
             stored = min(answer.stored_chunks for answer in answers)
             if not search:
-                self._stored_chunks = self._matched_chunks = stored
+                self._stored_chunks = stored
+                self._matched_chunks = max(self._matched_chunks, stored)
             marked = _in_any(answer.depths for answer in answers)
-            depths = sorted(depth for depth in marked if depth <= stored)[-DEPTHS_PER_SEARCH:]
+            depths = sorted(depth for depth in marked if depth <= stored)[-most_depths:]
             if depths:
-                positions = yield from self._positions_under(depths)
+                positions = yield from self._positions_under(depths, costs)
                 positions.update(p for p in in_memory if p >= depths[0] * self._size)
                 if (yield from self._fetch_point(positions, depths, costs)):
                     return
@@ -200,14 +210,15 @@ class _Search:
         position = 0 if self._geometry.needs_point else min(chunks * self._size, self.limit)
         return position - position % self._geometry.position_step_tokens
 
-    def _positions_under(self, depths: Sequence[int]) -> Steps[set[int]]:
+    def _positions_under(self, depths: Sequence[int], costs: TierCosts) -> Steps[set[int]]:
         """Where this prompt may have resume points after the chunks at `depths`."""
         step, cells = self._geometry.position_step_tokens, list[range]()
         for depth in reversed(depths):
             first, stop = depth * self._size, min((depth + 1) * self._size, self.limit + 1)
             starts = range(first + -first % step, stop, self._geometry.cell_tokens)
-            # Skip the cell of `best_position`: it adds few tokens, and other prompts often mark it.
-            useful = (start for start in reversed(starts) if start > self.best_position)
+            # Other prompts often mark the cell of `best_position`, so skip it if it adds little.
+            floor = self.best_position + min(costs.min_gain_tokens + step - starts.step, 1)
+            useful = (start for start in reversed(starts) if start >= floor)
             cells += (range(start, min(start + starts.step, stop), step) for start in useful)
         keys = [self._chain.cell_key(cell.start) for cell in cells]
         answers: Sequence[CellsFound] = yield SearchCells(keys, {d: self.keys[d] for d in depths})

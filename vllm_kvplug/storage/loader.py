@@ -63,7 +63,10 @@ class Loader:
             for load in queue.admit([load for load, its in self._loads.values() if its is tier]):
                 while load.next_key and queue.has_room:
                     self._start_batch(load, queue.meter)
+        loads = len(self._loads)
         self._advance(())
+        if len(self._loads) < loads:  # One ended with no batch in flight to wake the others.
+            asyncio.get_running_loop().call_soon(self._schedule)
 
     def _advance(self, suppliers: Sequence[AsyncTier]) -> None:
         for name, (load, _) in list(self._loads.items()):
