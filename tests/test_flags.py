@@ -61,6 +61,14 @@ def test_several_tiers_keep_their_order_and_json_gives_the_same_words():
     assert json.loads(kvplug_flags(*arguments, "--json").stdout) == {"flags": words}
 
 
+def test_only_an_sglang_decode_server_is_given_a_radix_cache():
+    plain, mode = words_in("sh", "sglang"), "--disaggregation-mode"
+    assert words_in("sh", "sglang", mode, "prefill") == [*plain, mode, "prefill"]
+    radix = "--disaggregation-decode-enable-radix-cache"
+    assert words_in("sh", "sglang", mode, "decode") == [*plain, mode, "decode", radix]
+    assert "only for SGLang" in kvplug_flags("vllm", mode, "decode").stderr
+
+
 def test_a_wrong_setting_is_named():
     ended = kvplug_flags("sglang", "--pool-size", "lots")
     assert ended.returncode == 2

@@ -21,6 +21,7 @@ from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAd
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
+from sglang.srt.mem_cache.kv_cache_builder import swa_gates_tree_prefix_match
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_tree_cache
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
@@ -81,6 +82,7 @@ class Rank:
         self.window_tokens = self.config.hf_config.sliding_window if family == "window" else None
         kv_storage_of(self.requests, self.allocator).bind_window_retention(self.window_tokens, None)
         disabled = get_memory().disable_radix_cache
+        gates = swa_gates_tree_prefix_match(self.allocator, self.allocator.get_kvcache())
         params = CacheInitParams(
             disabled,
             self.requests,
@@ -89,7 +91,7 @@ class Rank:
             attn_tp_cache_group=dist.group.WORLD,
             sliding_window_size=self.window_tokens,
             enable_mamba_extra_buffer=get_exec().mamba.enable_mamba_extra_buffer,
-            **params,
+            **{"swa_gates_prefix_match": gates} | params,
         )
         worker = SimpleNamespace(
             model_runner=SimpleNamespace(forward_stream=None),
@@ -150,11 +152,14 @@ class Rank:
         return reused
 
     def reply(self, request, reply):
+        self.end(request, reply)
+        self.settle()
+
+    def end(self, request, reply):
         self._decode(request, reply)
         request.output_ids.append(0)
         request.finished_reason = FINISH_LENGTH(len(request.output_ids))
         release_kv_cache(request, self.cache, checkpoint=True)
-        self.settle()
 
     def evict_everything(self):
         self.cache.evict(EvictParams(num_tokens=self.allocator.size))

@@ -10,11 +10,17 @@ import typer
 
 from vllm_kvplug.cli.options import ChunkTokens, Config, Json, PoolSize, Socket, Storage
 from vllm_kvplug.config.settings import Settings, vllm_transfer_config
+from vllm_kvplug.errors import ConfigError
 
 
 class EngineName(StrEnum):
     SGLANG = "sglang"
     VLLM = "vllm"
+
+
+class DisaggregationMode(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
 
 
 def flags(
@@ -31,6 +37,10 @@ def flags(
     ] = None,
     geometry: Annotated[
         str | None, typer.Option(metavar="FILE", help="Your own geometry config for the model.")
+    ] = None,
+    disaggregation_mode: Annotated[
+        DisaggregationMode | None,
+        typer.Option(help="For an SGLang prefill or decode server: add the flags that it needs."),
     ] = None,
     socket: Socket = None,
     config: Config = None,
@@ -57,6 +67,10 @@ def flags(
     read = {name: str(path) for name, path in paths.items()} | {"chunk_tokens": parsed.chunk_tokens}
     settings = {name: read.get(name, value) for name, value in given.items() if value is not None}
     words = engine_flags(engine, settings)
+    if disaggregation_mode:
+        if engine is not EngineName.SGLANG:
+            raise ConfigError("--disaggregation-mode is only for SGLang")
+        words += disaggregation_flags(disaggregation_mode)
     print(json.dumps({"flags": words}) if as_json else " ".join(words))
 
 
@@ -81,6 +95,12 @@ def engine_flags(engine: EngineName, settings: dict[str, object]) -> list[str]:
         "--hybrid-cache-checkpoints-level",
         "3",
     ]
+
+
+def disaggregation_flags(mode: DisaggregationMode) -> list[str]:
+    """A linker needs the radix cache, which an SGLang decode server turns off by default."""
+    radix = ["--disaggregation-decode-enable-radix-cache"] if mode == "decode" else []
+    return ["--disaggregation-mode", mode, *radix]
 
 
 def _word(config: object) -> str:

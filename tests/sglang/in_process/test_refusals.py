@@ -1,5 +1,7 @@
 """What cannot be stored safely stops start-up, by name."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
@@ -51,3 +53,20 @@ def test_start_up_stops_and_names_the_cause(pool, family, options, named):
 def test_small_pages_get_advice(pool, capsys, page, advised):
     with Rank(pool, "dense", "--page-size", page):
         assert ("--page-size 64" in capsys.readouterr().err) == advised
+
+
+@pytest.mark.parametrize(("backend", "advised"), [("triton", True), ("flashinfer", False)])
+def test_a_hybrid_is_advised_larger_pages_only_if_it_can_start_with_them(
+    pool, capsys, backend, advised
+):
+    flags = "--linear-attn-backend", backend, "--page-size"
+    with Rank(pool, "small-gdn", *flags, 1):
+        assert ("--page-size 64" in capsys.readouterr().err) == advised
+    with nullcontext() if advised else pytest.raises(AssertionError, match="page_size=1"):
+        Rank(pool, "small-gdn", *flags, 64).cache.linker_attachment.detach()
+
+
+def test_a_hybrid_keeps_large_pages_with_another_backend_for_decoding_alone(pool):
+    flags = "--page-size", 64, "--linear-attn-decode-backend", "flashinfer"
+    with Rank(pool, "small-gdn", *flags, "--mamba-ssm-dtype", "bfloat16") as rank:
+        assert rank.allocator.page_size == 64

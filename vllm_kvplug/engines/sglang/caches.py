@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.mem_cache.allocator.swa import is_swa_req_ring
+from sglang.srt.runtime_context import get_disagg, get_parallel
 
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.shards import Shard
@@ -51,7 +52,12 @@ def _check_deployment(params: Any) -> None:
         _refuse("a draft model's KV; drop --speculative-algorithm")
     if params.attn_cp_size > 1:
         _refuse("KV under prefill context parallelism; drop --attn-cp-size")
-    if not params.swa_gates_prefix_match or params.decoder_swa_bounded_replay:
+    # A decode server's matches ignore windows, but its tree still owns them.
+    owns_windows = params.swa_gates_prefix_match or (
+        get_disagg().disaggregation_mode == "decode"
+        and not is_swa_req_ring(params.token_to_kv_pool_allocator)
+    )
+    if not owns_windows or params.decoder_swa_bounded_replay:
         _refuse("a sliding window that the radix tree does not own")
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
-from sglang.srt.runtime_context import get_parallel, get_serving
+from sglang.srt.arg_groups.overrides import supports_mamba_cache_extra_buffer
+from sglang.srt.runtime_context import get_exec, get_parallel, get_serving
 
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.connector.deployment import Deployment, WorkerInfo, host_of
@@ -18,6 +19,7 @@ from vllm_kvplug.models.choose import choose_geometry
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.marks import ChatMarks
 from vllm_kvplug.prefix.shards import Shard
+from vllm_kvplug.projection.geometry import Geometry
 
 logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
@@ -43,10 +45,18 @@ def deploy(
     if rank == 0:
         deployment.log()
         marks = load_chat_marks(lambda: learn_marks(model_config))
-        if groups[0].tokens_per_block // groups[0].dcp < MIN_FAST_PAGE_TOKENS:
-            logger.warning("kvplug copies small pages slowly; --page-size 64 is recommended")
+        _advise_page_size(geometry, model_config.hf_config)
     public, secret, marks = _all_gather((deployment.namespace, random_key(), marks), group)[0]
     return deployment, (public, secret), marks
+
+
+def _advise_page_size(geometry: Geometry, hf_config: Any) -> None:
+    """A hybrid with no `extra_buffer` strategy starts only with pages of one token."""
+    full = geometry.groups[0]
+    if full.tokens_per_block // full.dcp >= MIN_FAST_PAGE_TOKENS:
+        return
+    if not geometry.has_states or supports_mamba_cache_extra_buffer(get_exec().mamba, hf_config):
+        logger.warning("kvplug copies small pages slowly; --page-size 64 is recommended")
 
 
 def _all_gather(value: Value, group: Any) -> list[Value]:

@@ -19,6 +19,7 @@ class Req(Protocol):
     mamba_branching_seqlen: int | None
     swa_branching_seqlen: int | None
     skip_radix_cache_insert: bool
+    linker_offload_skip_prefix_len: int
     return_hidden_states: object
     token_indices_to_pool: object
     sampling_params: Any

@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_disagg, get_parallel
 
 from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.config.settings import Settings
@@ -79,7 +79,6 @@ class KVPlugLinker(UnifiedCacheLinker):
 
         self.forward_stream = forward_stream
         self.pools = {POOL_NAMES[type(shard.group)]: pages for shard, pages in held}
-        self.publishes_inserted_kv = schema.geometry.needs_point
         self._schema, self._geometry = schema, schema.geometry
         allocator = params.token_to_kv_pool_allocator
         self._namespace = Namespace(*keys, allocator, model_config.is_multimodal)
@@ -100,6 +99,12 @@ class KVPlugLinker(UnifiedCacheLinker):
         if schema.geometry.needs_point:
             self.kvplug_cut = self._points.cut
             compat.hook_prefill_cuts()
+
+    @property
+    def publishes_inserted_kv(self) -> bool:
+        """A decode server locks what it publishes, but looks for the end of that only while an
+        offload is pending. So there a reply's end point goes with its offload."""
+        return self._geometry.needs_point and get_disagg().disaggregation_mode != "decode"
 
     def kvplug_attach(self, cache: RadixCache) -> None:
         """Called by a hook, when SGLang gives this linker to its cache."""

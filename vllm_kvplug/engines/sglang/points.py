@@ -126,7 +126,10 @@ class PointTracker:
             hit = Hit(request.prefix_len, matched_tokens=matched_tokens)
             prompt, ignored = read_prompt(request)
             self.metrics.add("ignored_checkpoints", ignored)
-            self._plans[request] = _RequestPoints(self.chooser.in_prompt(prompt, hit))
+            # A decode server leaves the prompt to the prefill server, if that has a linker.
+            is_ours = not request.linker_offload_skip_prefix_len
+            planned = self.chooser.in_prompt(prompt, hit) if is_ours else {}
+            self._plans[request] = _RequestPoints(planned)
         return self._plans[request]
 
 
