@@ -12,6 +12,7 @@ from queue import Empty, SimpleQueue
 
 from msgspec.structs import replace
 
+from vllm_kvplug.connector.hand_over import HandOver
 from vllm_kvplug.connector.points import PointChooser
 from vllm_kvplug.connector.pools import EnginePools
 from vllm_kvplug.connector.prefill_rate import PrefillRate
@@ -56,6 +57,8 @@ class PendingLookup:
     limit: int
     asks_tiers: bool = True
     shared_chunk: SharedChunk | None = None
+    incoming: HandOver | None = None
+    """Entries to wait for first, which a prefill engine may still be storing."""
 
     def __post_init__(self) -> None:
         self.hit: Hit | None = None
@@ -65,6 +68,8 @@ class PendingLookup:
         self._queries = look_up(
             self.chain, self.context.schema, self.local_tokens, self.limit, costs, self.shared_chunk
         )
+        if self.incoming and self.local_tokens < self.incoming.position <= self.limit:
+            self._queries = self.incoming.before(self._queries)
         self._query: Query
         self._query_id: int | None = None
         self._left_s = self.context.pools.timeout_s

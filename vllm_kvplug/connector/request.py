@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from vllm_kvplug.connector.hand_over import HandOver
 from vllm_kvplug.connector.jobs import LoadJob, Snapshot, StoreJob, Tables
 from vllm_kvplug.connector.lookups import PendingLookup, SchedulerContext
 from vllm_kvplug.connector.outcomes import explain
@@ -69,6 +70,10 @@ class RequestState:
         """Known from the first prefill step."""
         self._failed_hit: Hit | None = None
         self._tier_hit = Hit()
+        self.incoming: HandOver | None = None
+        """What a prefill engine leaves for this request."""
+        self.outgoing: HandOver | None = None
+        """What this request has yet to leave for a decode engine."""
         self._prefill_start = 0, 0.0
         self._lookup: PendingLookup | None = None
         self._is_abandoned = False
@@ -88,7 +93,8 @@ class RequestState:
             return None
         self.status, self.local_tokens = RequestStatus.WAITING_FOR_BLOCKS, local_tokens
         gain_tokens = hit.position - local_tokens
-        return gain_tokens if gain_tokens >= (MIN_GAIN_TOKENS if local_tokens else 1) else 0
+        least_tokens = MIN_GAIN_TOKENS if local_tokens and not self.incoming else 1
+        return gain_tokens if gain_tokens >= least_tokens else 0
 
     def choose_points(self, shared_tokens: int) -> None:
         """Choose the prompt's resume points, once per hit.
@@ -99,13 +105,16 @@ class RequestState:
         if (hit := self.hit) is None or hit == self._points_chosen_for:
             return
         self._points_chosen_for, self.stored_chunks = hit, hit.resident_chunks
-        if hit.point:
+        if hit.point and not self.incoming:
             self.context.points.sampler.record_hit(hit.point.kind, hit.point.key)
         hit = replace(hit, matched_tokens=max(hit.matched_tokens, shared_tokens))
         points = self.context.points.in_prompt(self.prompt, hit, self.local_tokens)
         self.wanted_points = {
             at: kind for at, kind in points.items() if at <= self.options.store_tokens
         }
+        if self.outgoing and (point := self.outgoing.point) and point.position > hit.position:
+            points = {point.position: point.kind} | self.wanted_points
+            self.wanted_points = dict(sorted(points.items()))
 
     def pin_while_waiting(self) -> None:
         """If the request got no blocks in this step, keep the pools from evicting its hit."""
@@ -137,6 +146,8 @@ class RequestState:
             self._prefill_start = step.start, time.monotonic()
             self.outcome = self._explain(step.start)
         self.step_ends.add(step.stop)
+        if self.outgoing and step.stop >= self.outgoing.position:
+            self.stored_chunks = 0  # The pool may have evicted some during a long prefill.
         if step.stop >= self.prefill_tokens:
             self.status = RequestStatus.DECODING
 
@@ -201,6 +212,8 @@ class RequestState:
             if self.may_load
             else 0
         )
+        # A request waits for a hand-over once.
+        incoming = self.incoming if asks_tiers and self.hit is None else None
         self._lookup = PendingLookup(
             self.context,
             self.chain,
@@ -209,6 +222,7 @@ class RequestState:
             limit,
             asks_tiers,
             self.shared_chunk,
+            incoming,
         )
         return self._lookup
 

@@ -22,6 +22,7 @@ _GAUGES = {
     "entries": "Chunks and resume points.",
     "reserved_slots": "Slots being written.",
     "pinned_slots": "Slots being read.",
+    "hand_over_leases": "Prefills that are held for a decode engine.",
     "clients": "Connections from engines.",
     "private_engines": "Engines that share no cache with any other, or with a later run.",
 }
@@ -39,6 +40,8 @@ _COUNTERS = {
     "evictions": "Entries evicted.",
     "evicted_bytes": "Bytes evicted.",
     "stores_cut_short": "Stores of which some part did not fit.",
+    "hand_overs_expired": "Hand-over leases that no decode engine ended in time.",
+    "hand_overs_over_budget": "Hand-overs that got no lease, because too much was held.",
     "refused_requests": "Requests that were malformed or past a limit.",
     "cleared_entries": "Entries that a clear removed from memory.",
     "expired_entries": "Entries that the ttl removed from memory.",

@@ -7,13 +7,15 @@ import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar, cast
 
 from vllm_kvplug.daemon import limits
+from vllm_kvplug.daemon.hand_overs import HandOverLeases
 from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.prefix.queries import TierQuery
+from vllm_kvplug.prefix.entries import Scope
+from vllm_kvplug.prefix.queries import Fetch, TierQuery
 from vllm_kvplug.rpc.endpoint import peer_credentials, receive_with_fds
 from vllm_kvplug.rpc.frames import Codec, FrameError, decode
 from vllm_kvplug.rpc.lifeline import Lifeline
@@ -21,6 +23,7 @@ from vllm_kvplug.rpc.protocol import (
     MAX_MESSAGE_BYTES,
     PROTOCOL_VERSION,
     Done,
+    HandOverRequest,
     Hello,
     Refused,
     Reply,
@@ -33,10 +36,14 @@ from vllm_kvplug.rpc.protocol import (
 from vllm_kvplug.shm.memory import PoolMemory
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.stats import Latency, PoolStats
+from vllm_kvplug.storage.arrivals import Arrivals
+from vllm_kvplug.storage.loader import Loader
 from vllm_kvplug.storage.manager import TierManager
 from vllm_kvplug.storage.tasks import spawn
 
 logger = logging.getLogger(__name__)
+
+Waiting = TypeVar("Waiting", bound=TierQuery)
 
 _REQUESTS, _REPLIES = Codec(PROTOCOL_VERSION, MAX_MESSAGE_BYTES), Codec(PROTOCOL_VERSION)
 
@@ -50,10 +57,13 @@ class Server:
         pool: Pool,
         memory: PoolMemory,
         storage_digest: bytes,
+        hand_overs: HandOverLeases,
         tiers: TierManager | None = None,
         idle_exit_s: float | None = None,
     ) -> None:
         self.pool, self.memory, self.tiers = pool, memory, tiers
+        self.hand_overs = hand_overs
+        self.arrivals = tiers.arrivals if tiers else Arrivals(pool, [], Loader(pool, []))
         self.welcome = Welcome(memory.size_bytes, storage_digest)
         self.stopping = asyncio.Event()
         self._connections: dict[Connection, asyncio.Task[None]] = {}
@@ -71,6 +81,7 @@ class Server:
         stats.uptime_seconds = time.monotonic() - self._started_at
         stats.clients = sum(connection.handler is not None for connection in self._connections)
         stats.private_engines = sum(c.handler.is_private for c in self._connections if c.handler)
+        stats.hand_over_leases = len(self.hand_overs)
         stats.latencies = dict(self._latencies)
         stats.tiers = self.tiers.stats() if self.tiers else {}
         return stats
@@ -204,12 +215,12 @@ class Connection(asyncio.Protocol):
             server.stopping.set()
         elif self.handler is None:
             raise PoolError("this connection has no scope")
+        elif isinstance(request, HandOverRequest):
+            self._send(request_id, server.hand_overs.handle(request))
+        elif isinstance(request, Fetch) and request.is_expected and request.wait_s > 0:
+            self._answer_later(server.arrivals.fetch, self.handler, request_id, request)
         elif server.tiers and isinstance(request, TierQuery) and request.wait_s > 0:
-            if self._waiting_queries >= limits.MAX_WAITING_REQUESTS:
-                raise PoolError(f"{self._waiting_queries:,} lookups are waiting: that is the limit")
-            self.handler.check(request)
-            self._waiting_queries += 1
-            spawn(self._ask_tiers(server.tiers, self.handler, request_id, request))
+            self._answer_later(server.tiers.answer, self.handler, request_id, request)
         else:
             self._send(request_id, self.handler.handle(request))
             server.count_answer(request, started_at)
@@ -224,14 +235,25 @@ class Connection(asyncio.Protocol):
         with contextlib.suppress(OSError):
             socket.send_fds(self._socket, [_REPLIES.encode(server.welcome, request_id)], fds)
 
-    async def _ask_tiers(
-        self, tiers: TierManager, handler: RequestHandler, request_id: int, query: TierQuery
+    def _answer_later(
+        self,
+        answer: Callable[[Scope, Waiting], Awaitable[Reply]],
+        handler: RequestHandler,
+        request_id: int,
+        query: Waiting,
     ) -> None:
-        started_at = time.perf_counter()
-        with self._refusing_on_failure(request_id):
-            self._send(request_id, await tiers.answer(handler.scope, query))
-            self._server.count_answer(query, started_at)
-        self._waiting_queries -= 1
+        async def reply() -> None:
+            started_at = time.perf_counter()
+            with self._refusing_on_failure(request_id):
+                self._send(request_id, await answer(handler.scope, query))
+                self._server.count_answer(query, started_at)
+            self._waiting_queries -= 1
+
+        if self._waiting_queries >= limits.MAX_WAITING_REQUESTS:
+            raise PoolError(f"{self._waiting_queries:,} lookups are waiting: that is the limit")
+        handler.check(query)
+        self._waiting_queries += 1
+        spawn(reply())
 
     @contextlib.contextmanager
     def _refusing_on_failure(self, request_id: int) -> Iterator[None]:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.daemon.backing import Backing
+from vllm_kvplug.daemon.hand_overs import HandOverLeases
 from vllm_kvplug.daemon.headroom import available_bytes, choose_pool_bytes
 from vllm_kvplug.daemon.limits import MAX_CONNECTIONS
 from vllm_kvplug.daemon.server import Server
@@ -50,11 +51,13 @@ async def _serve(
         if settings.storage:
             tiers = await stack.enter_async_context(open_tiers(settings.storage, pool, memory))
             populate_in_background(memory)
+        hand_overs = HandOverLeases(pool, tiers, has_listener=bool(settings.listen))
         if settings.listen:
-            await stack.enter_async_context(serve_peers(pool, memory, settings.listen))
+            peers = serve_peers(pool, memory, settings.listen, hand_overs.end)
+            await stack.enter_async_context(peers)
         listener.listen(MAX_CONNECTIONS)
         server = Server(
-            listener, pool, memory, storage_digest(settings.storage), tiers, idle_exit_s
+            listener, pool, memory, storage_digest(settings.storage), hand_overs, tiers, idle_exit_s
         )
         stack.callback(server.close)
         if settings.metrics:

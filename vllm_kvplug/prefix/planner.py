@@ -69,6 +69,11 @@ class Planner:
             and self.first_position <= position <= self.limits.capacity_tokens
         )
 
+    def hand_over_position(self, prompt: Prompt) -> int:
+        """The deepest position at which another engine can continue the prompt; 0 if none."""
+        deepest = min(self._deepest_hit(prompt), self.limits.capacity_tokens)
+        return self._place(prompt, max(deepest, 0))
+
     @property
     def first_position(self) -> int:
         """The lowest position for a point. Only states and windows are large enough to limit."""

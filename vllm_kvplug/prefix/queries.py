@@ -105,6 +105,8 @@ class Fetch(_Tagged, frozen=True):
     recompute_s: Seconds = 0.0
     """If longer than `wait_s`, the asker will ask again for this long while the load goes on."""
     tenant: Tenant = NO_TENANT
+    is_expected: bool = False
+    """Whether another engine is storing these entries, so that the pool waits for absent ones."""
 
 
 class Fetched(_Tagged, frozen=True):

@@ -36,6 +36,9 @@ MAX_MESSAGE_BYTES = 16 << 20
 NO_LEASE = 0
 """The lease of a reservation with no slots. It need not be ended."""
 
+HAND_OVER_LEASE_S = 30.0
+"""The longest that a pool holds a prefill's entries for a decode engine."""
+
 ChunkCount = Annotated[int, Meta(ge=0, le=MAX_KEYS)]
 PartIndices = Annotated[list[Annotated[int, Meta(ge=0)]], Meta(max_length=MAX_PARTS)]
 
@@ -101,6 +104,18 @@ class Done(Message, frozen=True):
     """The reply to `Commit` and `Release`."""
 
 
+class OpenHandOver(Message, frozen=True):
+    """Hold this entry for a decode engine, from when it is resident. The reply is `Done`."""
+
+    key: CheckedKey
+
+
+class EndHandOver(Message, frozen=True):
+    """Undo one `OpenHandOver`, in this pool and in its peers. The reply is `Done`."""
+
+    key: CheckedKey
+
+
 class Watch(Message, frozen=True):
     """Which of the scope's entries were stored or evicted since this connection last asked?"""
 
@@ -162,7 +177,21 @@ class Refused(Message, frozen=True):
     reason: Annotated[str, Meta(max_length=1000)]
 
 
-Request = Query | Served | Reserve | Retain | Pin | Commit | Release | Watch | Hello | Stats | Stop
+HandOverRequest = OpenHandOver | EndHandOver
+Request = (
+    Query
+    | HandOverRequest
+    | Served
+    | Reserve
+    | Retain
+    | Pin
+    | Commit
+    | Release
+    | Watch
+    | Hello
+    | Stats
+    | Stop
+)
 Reply = Answer | Granted | Missing | Done | Changes | Welcome | Report | Refused
 
 

@@ -65,6 +65,11 @@ class Pool:
     def size_bytes(self) -> int:
         return self._allocator.size_bytes
 
+    @property
+    def held_bytes(self) -> int:
+        """What leases keep from being evicted."""
+        return self._held_bytes
+
     def shrink_to(self, size_bytes: int) -> None:
         """Stop using the free memory from this offset on."""
         self._allocator.retire(size_bytes)

@@ -36,6 +36,9 @@ class Counters(Struct):
     """Of the evictions, those that kept a model or a tenant within its quota."""
     refused_pins: int = 0
     """Requests' timed pins that `pin_budget` had no room for."""
+    hand_overs_expired: int = 0
+    """Hand-over leases that no decode engine ended in time."""
+    hand_overs_over_budget: int = 0
     prompt_tokens: int = 0
     """This and the next three are as engines report them, and the three add up to this one."""
     engine_tokens: int = 0
@@ -107,6 +110,7 @@ class PoolStats(Struct, kw_only=True):
     entries: int
     reserved_slots: int
     pinned_slots: int
+    hand_over_leases: int = 0
     counters: Counters
     models: list[ModelStats]
     latencies: dict[str, Latency] = {}

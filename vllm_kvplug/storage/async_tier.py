@@ -9,6 +9,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from vllm_kvplug.errors import TierError
+from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.storage.health import TierHealth
 from vllm_kvplug.storage.record import Verdict, check, seal
 from vllm_kvplug.storage.tasks import in_thread, spawn
@@ -93,6 +94,12 @@ class AsyncTier:
         stats.damaged_records += verdicts.count(Verdict.DAMAGED)
         stats.newer_records += verdicts.count(Verdict.NEWER)
         return valid
+
+    async def end_hand_over(self, key: Key) -> None:
+        def work() -> None:
+            self._tier.end_hand_over(key, ASK_TIMEOUT_S)
+
+        await self._call(self._ask_limit, work, _STALLED_S)
 
     async def let_reads_pass(self) -> None:
         """Wait for running reads to end, but only briefly, so that writes are never starved."""

@@ -24,16 +24,18 @@ from vllm_kvplug.prefix.queries import (
     SearchPoints,
     TierQuery,
 )
+from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.session import Session
+from vllm_kvplug.storage.arrivals import Arrivals
 from vllm_kvplug.storage.async_tier import AsyncTier
 from vllm_kvplug.storage.backends import open_tier
 from vllm_kvplug.storage.coalescer import ExistsCoalescer
 from vllm_kvplug.storage.loader import Loader
 from vllm_kvplug.storage.record import MAGIC
 from vllm_kvplug.storage.search import TierSearch
-from vllm_kvplug.storage.tasks import run_within
+from vllm_kvplug.storage.tasks import run_within, spawn
 from vllm_kvplug.storage.tier import Tier
 from vllm_kvplug.storage.writer import Writer
 
@@ -68,6 +70,7 @@ class TierManager:
         self._tiers = [AsyncTier(tier, memory.view) for tier in tiers]
         self._coalescers = [ExistsCoalescer(tier) for tier in self._tiers]
         self._loader = Loader(pool, self._tiers)
+        self.arrivals = Arrivals(pool, self._tiers, self._loader)
         self._writers = {
             wrapped: Writer(pool, wrapped, (page, len(MAGIC)), self._loader.delivered[wrapped])
             for tier, wrapped in zip(tiers, self._tiers, strict=True)
@@ -86,6 +89,20 @@ class TierManager:
                     return await self._search_points(session, query)
                 case Fetch():
                     return await self._fetch(session, query)
+
+    @property
+    def has_writers(self) -> bool:
+        return bool(self._writers)
+
+    def is_unwritten(self, entry: Entry) -> bool:
+        """Whether the entry is still queued for some tier."""
+        return any(writer.is_pending(entry) for writer in self._writers.values())
+
+    def end_hand_over(self, key: Key) -> None:
+        """Tell every peer. One that is down ends the lease when its time is up."""
+        for tier in self._tiers:
+            if tier not in self._writers and tier.health.usable:
+                spawn(tier.end_hand_over(key))
 
     async def drain(self, timeout_s: float) -> None:
         """Wait until each tier has been given all that is queued for it, or has failed."""

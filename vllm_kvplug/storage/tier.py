@@ -82,6 +82,9 @@ class Tier(ABC):
     def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
         """Remove damaged records, so that they can be written again."""
 
+    def end_hand_over(self, key: Key, timeout_s: float) -> None:  # noqa: B027
+        """Say that this pool no longer needs a hand-over. Only a peer holds a lease on one."""
+
     @abstractmethod
     def close(self) -> None:
         """Let go of connections, threads and the pool's memory."""

@@ -57,6 +57,9 @@ class Writer:
     def pending(self) -> int:
         return len(self._queue) + len(self._batch)
 
+    def is_pending(self, entry: Entry) -> bool:
+        return entry in self._queue or entry in self._batch
+
     def _add(self, entry: Entry) -> None:
         if len(self._queue) >= MAX_QUEUED_ENTRIES:
             self._tier.stats.dropped_writes += 1

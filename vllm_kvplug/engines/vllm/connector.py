@@ -87,8 +87,9 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if hasattr(self, "_scheduler"):
             return  # vLLM repeats this on waking. A fresh start would undo `reset_cache`.
         workers = {rank: each.worker for rank, each in metadata.items()}
+        manager, hands_over = self._kv_cache_manager, not self._has_parent
         self._scheduler = ConnectorScheduler(
-            self._vllm_config, self._settings, self._groups, self._kv_cache_manager, workers
+            self._vllm_config, self._settings, self._groups, manager, workers, hands_over
         )
 
     def get_num_new_matched_tokens(
@@ -114,11 +115,12 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def request_finished_all_groups(
         self, request: VllmRequest, block_ids: Tables
     ) -> tuple[bool, dict[str, Any] | None]:
-        self._scheduler.finish(request, block_ids)
+        params = self._scheduler.finish(request, block_ids) or {}
         if not self._scheduler.requests and (worker := self._in_process_worker()):
             self._scheduler.flush_stores(worker)
-        outcome = self._scheduler.explanations.pop(request.request_id, None)
-        return False, {"kvplug": msgspec.to_builtins(outcome)} if outcome else None
+        if outcome := self._scheduler.explanations.pop(request.request_id, None):
+            params["kvplug"] = msgspec.to_builtins(outcome)
+        return False, params or None
 
     def request_finished(
         self, request: VllmRequest, block_ids: list[int]

@@ -20,6 +20,7 @@ _COUNTERS = {
     "misses": ("Requests that loaded nothing from kvplug.", ["cause"]),
     "shortfall_tokens": ("Tokens in stored chunks, recomputed for want of a resume point.", []),
     "skipped_points": ("Resume points that were wanted and not stored.", ["kind", "cause"]),
+    "hand_overs": ("Requests that a router split between prefill and decode.", ["outcome"]),
     "bytes": ("Bytes copied to and from the pool.", ["direction"]),
     "failures": ("Loads and stores that failed on a rank.", ["direction"]),
     "evictions": ("Chunks of this model that the pool evicted.", []),

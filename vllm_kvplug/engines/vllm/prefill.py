@@ -120,6 +120,8 @@ class PrefillStores:
         checkpoints: Iterable[Checkpoint],
     ) -> Iterator[Snapshot | None]:
         wanted = state.wanted_points
+        if self._hands_over_its_hit(state, step):
+            yield snapshot_at(self._schema, state.chain, step.start, wanted.pop(step.start), tables)
         for position, blocks in self._verified(state, step, tables, checkpoints).items():
             if position <= reached and (position in wanted or self._keeps(state, position)):
                 kind = wanted.pop(position, PointKind.BOUNDARY)
@@ -127,6 +129,19 @@ class PrefillStores:
                 yield snapshot_at(self._schema, state.chain, position, kind, its_tables)
         if self._cuts_steps and step.stop in wanted and step.stop <= reached:
             yield self._running_state(state, step.stop, wanted.pop(step.stop), tables)
+
+    def _hands_over_its_hit(self, state: RequestState, step: range) -> bool:
+        """Whether vLLM's own cache gave the state to hand over, so that no step ends there.
+
+        At a block boundary, the step runs in the next block and leaves that state as it is.
+        """
+        sizes = (self._geometry.groups[index].tokens_per_block for index in self._states)
+        return (
+            state.outgoing is not None
+            and state.outgoing.position == step.start == state.local_tokens
+            and step.start in state.wanted_points
+            and all(step.start % size == 0 for size in sizes)
+        )
 
     def _keeps(self, state: RequestState, position: int) -> bool:
         """Whether to store a checkpoint of vLLM's that the planner did not ask for."""

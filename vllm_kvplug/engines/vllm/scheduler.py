@@ -17,6 +17,7 @@ from vllm_kvplug.connector.pools import EnginePools, HostPool
 from vllm_kvplug.connector.request import RequestState, RequestStatus
 from vllm_kvplug.engines.vllm import compat, interfaces, planning
 from vllm_kvplug.engines.vllm.events import PoolWatcher
+from vllm_kvplug.engines.vllm.hand_overs import HandOvers
 from vllm_kvplug.engines.vllm.identity import ChainFactory
 from vllm_kvplug.engines.vllm.interfaces import SchedulerOutput, VllmRequest
 from vllm_kvplug.engines.vllm.messages import StepMetadata, WorkerMetadata
@@ -51,6 +52,7 @@ class ConnectorScheduler:
         groups: Sequence[compat.EngineGroup],
         manager: interfaces.KVCacheManager,
         workers: Mapping[tuple[int, int], WorkerInfo],
+        hands_over: bool = True,
     ) -> None:
         deployment = planning.deploy(vllm_config, settings, manager, workers)
         geometry = deployment.schema.geometry
@@ -77,6 +79,7 @@ class ConnectorScheduler:
         self._prefills = PrefillStores(
             vllm_config, context, groups, self.pending_stores, stats, cuts_steps
         )
+        self._hand_overs = HandOvers(context, stats, hands_over)
         self._replies = replies = ReplyStores(vllm_config, context)
         if geometry.needs_point and self._roles.is_kv_producer and PointKind.END in planner.kinds:
             compat.hook_block_release(manager, replies.block_tokens, replies.unsettled_tokens)
@@ -129,6 +132,7 @@ class ConnectorScheduler:
             self._step.loads[request.request_id] = job
         elif state.status is not RequestStatus.LOADING:
             state.start_prefill()
+            self._hand_overs.stop_waiting(request.request_id, state)
 
     def end_step(self, output: SchedulerOutput) -> StepMetadata:
         # Only prefills are visited: decoding costs nothing here, and is stored when it ends.
@@ -156,14 +160,19 @@ class ConnectorScheduler:
                 failed = request_id in output.failed_recving
                 self.stats.loaded(state, failed)
                 state.end_load(failed)
+                self._hand_overs.stop_waiting(request_id, state)
 
-    def finish(self, request: VllmRequest, tables: Tables) -> None:
+    def finish(self, request: VllmRequest, tables: Tables) -> dict[str, object] | None:
+        """Returns the `kv_transfer_params` of the request's response."""
         self._prefilling.pop(request.request_id, None)
         self._time_prefills()
+        params = self._hand_overs.finish(request)
         if state := self.requests.pop(request.request_id, None):
-            if state.may_store and state.preemptions == request.num_preemptions:
+            # After a hand-over, the end would be a second state, one token further on.
+            if state.may_store and state.preemptions == request.num_preemptions and not params:
                 self._submit(request, self._replies.at_end(request, state, tables))
             state.end(RequestStatus.FINISHED)
+        return params
 
     def flush_stores(self, worker: ConnectorWorker) -> None:
         """Finish every store on the engine's only worker, with no further step."""
@@ -209,6 +218,7 @@ class ConnectorScheduler:
         state.shared_chunk = self.watcher.shared_chunk(request, chain)
         if request.resumable:  # Streaming input rewrites tokens that we would already have hashed.
             state.abandon_lookup()
+        self._hand_overs.add(request, state)
         return state
 
     def _step_end(self, request: VllmRequest, budgeted: range, kept: range) -> int:
@@ -234,7 +244,9 @@ class ConnectorScheduler:
             blocks = output.kv_connector_block_state
             checkpoints = blocks.boundary_state_offloads.get(request.request_id, ())
             tables = blocks.get_block_ids(request.request_id)
-            self._submit(request, self._prefills.after_step(state, step, tables, checkpoints))
+            job = self._prefills.after_step(state, step, tables, checkpoints)
+            self._submit(request, job)
+            self._hand_overs.after_step(request, state, step, job)
 
     def _report(self) -> None:
         outcomes, self._outcomes = self._outcomes, []

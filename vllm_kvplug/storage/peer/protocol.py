@@ -10,7 +10,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from vllm_kvplug.prefix.entries import MAX_LABEL_BYTES, CheckedKey
-from vllm_kvplug.rpc.protocol import Message
+from vllm_kvplug.rpc.protocol import EndHandOver, Message
 
 MAX_BATCH = 4096
 MAX_HOLD_S = 120.0
@@ -68,4 +68,4 @@ class Connect(Message, frozen=True):
     endpoint: bytes
 
 
-PeerRequest = Exists | Read | Open | Connect
+PeerRequest = Exists | Read | Open | Connect | EndHandOver

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from vllm_kvplug.config.address import Address
 from vllm_kvplug.errors import TierError
+from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.rpc.blocking import Channel, seconds_until
-from vllm_kvplug.rpc.protocol import Done, Message, Refused
+from vllm_kvplug.rpc.protocol import Done, EndHandOver, Message, Refused
 from vllm_kvplug.storage.driver.process import Driver
 from vllm_kvplug.storage.peer import handshake
 from vllm_kvplug.storage.peer.protocol import (
@@ -81,6 +82,9 @@ class Reader:
             self._channel.read_into((self._view[at : at + size] for at, size in local), deadline)
         self._ask(EndRead(), Done, deadline)
         return held
+
+    def end_hand_overs(self, keys: Sequence[Key], deadline: float) -> list[bool]:
+        return [self._ask(EndHandOver(key), Done, deadline) == Done() for key in keys]
 
     def close(self) -> None:
         self._channel.close()

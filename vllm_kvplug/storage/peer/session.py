@@ -7,7 +7,7 @@ from typing import Protocol
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.rpc.blocking import Channel, deadline_in
-from vllm_kvplug.rpc.protocol import Done, Message, Refused
+from vllm_kvplug.rpc.protocol import Done, EndHandOver, Message, Refused
 from vllm_kvplug.storage.driver.process import Driver
 from vllm_kvplug.storage.peer.protocol import (
     IDLE_S,
@@ -43,6 +43,8 @@ class Source(Protocol):
     def seal(self, record: Record) -> None:
         """Give a pinned record its header, unless it has one."""
 
+    def end_hand_over(self, key: Key) -> None: ...
+
 
 class ReaderSession:
     """`rdma` is the driver, or the reason that there is none."""
@@ -75,6 +77,9 @@ class ReaderSession:
                 return Existing(self._source.exists(_record_ids(ids)))
             case Read() if request.stream or self._linked:
                 self._serve_read(request)
+                return Done()
+            case EndHandOver(key):
+                self._source.end_hand_over(key)
                 return Done()
             case Open() if not self._endpoint:
                 if isinstance(self._rdma, str):

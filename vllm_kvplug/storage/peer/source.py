@@ -22,8 +22,13 @@ T = TypeVar("T")
 
 
 @asynccontextmanager
-async def serve_peers(pool: Pool, memory: PoolMemory, listen: str) -> AsyncIterator[Listener]:
-    listener = Listener(listen, PoolSource(pool, memory))
+async def serve_peers(
+    pool: Pool,
+    memory: PoolMemory,
+    listen: str,
+    end_hand_over: Callable[[Key], None] = lambda _: None,
+) -> AsyncIterator[Listener]:
+    listener = Listener(listen, PoolSource(pool, memory, end_hand_over))
     try:
         yield listener
     finally:
@@ -33,8 +38,10 @@ async def serve_peers(pool: Pool, memory: PoolMemory, listen: str) -> AsyncItera
 class PoolSource:
     """A listener's `Source`. The index is touched only on the pool's loop, and bytes never are."""
 
-    def __init__(self, pool: Pool, memory: PoolMemory) -> None:
-        self.memory, self._pool = memory, pool
+    def __init__(
+        self, pool: Pool, memory: PoolMemory, end_hand_over: Callable[[Key], None]
+    ) -> None:
+        self.memory, self._pool, self._end_hand_over = memory, pool, end_hand_over
         self._loop = asyncio.get_running_loop()
         self._sealed_offsets: set[int] = set()
         self._markers = Counter[RecordId]()
@@ -65,6 +72,9 @@ class PoolSource:
         if (offset := record.extents[0][0]) not in self._sealed_offsets:
             seal(self.memory.view, record)
             self._sealed_offsets.add(offset)
+
+    def end_hand_over(self, key: Key) -> None:
+        self._loop.call_soon_threadsafe(self._end_hand_over, key)
 
     def _on_loop(self, function: Callable[[], T]) -> T:
         async def call() -> T:

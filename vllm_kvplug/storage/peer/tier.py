@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from vllm_kvplug.config.address import Address
 from vllm_kvplug.config.urls import PORT_OPTIONS, url_options
 from vllm_kvplug.errors import TierError
+from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.rpc.blocking import deadline_in
 from vllm_kvplug.storage.peer.handshake import peer_secret
 from vllm_kvplug.storage.peer.protocol import IDLE_S, MAX_BATCH
@@ -53,6 +54,9 @@ class PeerTier(Tier):
 
     def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
         """A peer's memory is its own."""
+
+    def end_hand_over(self, key: Key, timeout_s: float) -> None:
+        self._in_batches(Reader.end_hand_overs, [key], deadline_in(timeout_s))
 
     def close(self) -> None:
         self._closed.set()

@@ -1,0 +1,90 @@
+"""A hand-over: the KV that a prefill engine leaves for a decode engine, and how routers ask for it.
+
+A router sends prefill the whole prompt with `do_remote_decode` in its `kv_transfer_params`. What
+prefill returns in that field goes to decode unchanged. Clients can set it too, so it names no host,
+and decode derives every key that it waits for from its own prompt.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
+
+import msgspec
+
+from vllm_kvplug.prefix.entries import Point, PointKind
+from vllm_kvplug.prefix.keys import KEY_BYTES, Chain, Key
+from vllm_kvplug.prefix.lookup import Lookup
+from vllm_kvplug.prefix.queries import Fetch, Fetched
+from vllm_kvplug.prefix.shards import Schema
+from vllm_kvplug.rpc.protocol import HAND_OVER_LEASE_S
+
+_FIELD = "kvplug_hand_over"
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    """What prefill returns to say where it left a prompt."""
+
+    position: int
+    key: Annotated[str, msgspec.Meta(pattern=rf"^[0-9a-f]{{{2 * KEY_BYTES}}}\Z")]
+
+    @classmethod
+    def read(cls, kv_transfer_params: object) -> Self | None:
+        """None if it is absent or malformed."""
+        try:
+            return msgspec.convert(_get(kv_transfer_params, _FIELD), cls)
+        except msgspec.ValidationError:
+            return None
+
+    @property
+    def lease_key(self) -> Key:
+        return Key(bytes.fromhex(self.key))
+
+    def as_params(self) -> dict[str, object]:
+        """With `do_remote_prefill`, vLLM's API server also reports a request that it rejects."""
+        ours = msgspec.to_builtins(self)
+        return {"do_remote_prefill": True, "do_remote_decode": False, _FIELD: ours}
+
+
+@dataclass(frozen=True, slots=True)
+class HandOver:
+    """The entries that let a prompt continue at `position`."""
+
+    position: int
+    chain: list[Key]
+    point: Point | None
+    """None where whole chunks reach `position`."""
+
+    @classmethod
+    def at(cls, schema: Schema, chain: Chain, position: int) -> Self:
+        has_point = schema.geometry.has_point_at(position)
+        point = schema.point(chain, position, PointKind.REQUESTED) if has_point else None
+        return cls(position, chain.keys(position), point)
+
+    @property
+    def lease_key(self) -> Key:
+        """The deepest entry. Holding it holds the others."""
+        return self.point.key if self.point else self.chain[-1]
+
+    @property
+    def receipt(self) -> Receipt:
+        return Receipt(self.position, self.lease_key.hex())
+
+    def before(self, lookup: Lookup) -> Lookup:
+        """Wait for the entries, and then run `lookup`, which finds them or else the next best."""
+        # Decode hosts should not prefill, so the load need not beat recomputing.
+        fetch = Fetch(self.chain, self.point, recompute_s=HAND_OVER_LEASE_S, is_expected=True)
+        answers: Sequence[Fetched] = yield fetch
+        hit = yield from lookup
+        return replace(hit, tier=next((each.tier for each in answers if each.tier), hit.tier))
+
+
+def is_for_remote_decode(kv_transfer_params: object) -> bool:
+    return _get(kv_transfer_params, "do_remote_decode") is True
+
+
+def has_remote_prefill(kv_transfer_params: object) -> bool:
+    return _get(kv_transfer_params, "do_remote_prefill") is True
+
+
+def _get(kv_transfer_params: object, name: str) -> object:
+    return kv_transfer_params.get(name) if isinstance(kv_transfer_params, Mapping) else None
