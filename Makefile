@@ -8,7 +8,8 @@ MAKEFLAGS += --no-print-directory
 .PHONY: setup demo lint bench gpu-check soak test test-quick test-core test-engine test-rig test-sglang \
 	test-sglang-rig test-rdma test-pythons test-install test-storm
 
-setup: .venv/.ready .venv/.network-ready .venv/.dynamo-ready .venv-lmcache/.ready .venv-vllm35/.ready
+setup: .venv/.ready .venv/.network-ready .venv/.dynamo-ready .venv-lmcache/.ready .venv-vllm35/.ready \
+	.venv-router/.ready
 
 demo: .venv/.ready
 	$(BIN)/python -m scripts.demo
@@ -104,6 +105,10 @@ test-install: .venv/.ready
 
 .venv-vllm35/.ready: .venv/.ready scripts/setup-vllm35.sh
 	scripts/setup-vllm35.sh
+	touch $@
+
+.venv-router/.ready: scripts/setup-router.sh | .venv/.ready
+	scripts/setup-router.sh
 	touch $@
 
 .venv-aiperf/.ready: scripts/setup-aiperf.sh | .venv/.ready

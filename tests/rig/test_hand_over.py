@@ -4,8 +4,14 @@ import time
 
 import pytest
 
-from tests.support.clusters import SECRET, mooncake_pools, peer_pools, wait_for_writes
-from tests.support.pools import PoolProcess, free_port, kvplug_after, wait_until
+from tests.support.clusters import (
+    SHORT_LEASES,
+    mooncake_pools,
+    peer_pools,
+    wait_for_no_lease,
+    wait_for_writes,
+)
+from tests.support.pools import PoolProcess, wait_until
 from tests.support.rig.blueprint import (
     DENSE,
     HYBRID,
@@ -15,16 +21,12 @@ from tests.support.rig.blueprint import (
     WINDOWED,
     tokens,
 )
+from tests.support.router import FOR_DECODE
 
 pytestmark = pytest.mark.rig
 
-FOR_DECODE = {"do_remote_decode": True, "do_remote_prefill": False} | dict.fromkeys(
-    ["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"]
-)
-"""As vllm-router and llm-d's sidecar send it."""
 PROMPT = tokens(430)
 IMPATIENT = HYBRID.with_settings(lookup_timeout=0.5)
-SHORT_LEASES = kvplug_after("import vllm_kvplug.rpc.protocol as p; p.HAND_OVER_LEASE_S = 0.5")
 
 
 def sending(params, **sampling):
@@ -44,10 +46,6 @@ def hand_over(prefill, decode, prompt, **inputs):
     received = decode.submit(prompt, 3, **sending(sent.kv_transfer_params), **inputs)
     decode.drain()
     return sent, received
-
-
-def wait_for_no_lease(pool):
-    wait_until(lambda: not pool.stats().hand_over_leases, timeout_s=10)
 
 
 def read_bytes(pool):
@@ -265,16 +263,14 @@ def test_a_prefill_engine_that_freezes_in_its_store_costs_a_recompute(pair):
     prefill.copiers[0].stores.clear()
     _, job = hand_over(prefill, decode, PROMPT)
     assert (job.reused, len(job.reply), decode.figures["hand_overs missed"]) == (0, 3, 1)
+    wait_until(lambda: not prefill.pools[0].stats().hand_over_leases, 10)
+    prefill.finish()
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 @pytest.mark.parametrize("side", [0, 1], ids=["prefill", "decode"])
 def test_a_pool_that_is_lost_in_mid_hand_over_costs_a_recompute(start, side, fault):
-    address, options = f"tcp://127.0.0.1:{free_port()}", {"env": SECRET, "command": SHORT_LEASES}
-    with (
-        PoolProcess("--listen", address, **options) as source,
-        PoolProcess("--storage", address, **options) as reader,
-    ):
+    with peer_pools(command=SHORT_LEASES) as (source, reader):
         blueprint, lost = IMPATIENT.with_settings(pool_timeout=0.5), (source, reader)[side]
         prefill, decode = start(HYBRID, source), start(blueprint, reader)
         params = prefill.run(PROMPT, **sending(FOR_DECODE)).kv_transfer_params
@@ -284,7 +280,6 @@ def test_a_pool_that_is_lost_in_mid_hand_over_costs_a_recompute(start, side, fau
         lost.thaw() if fault == "freeze" else lost.start()
         for pool in (source, reader):
             wait_for_no_lease(pool)
-            wait_until(lambda: not pool.stats().pinned_slots + pool.stats().reserved_slots)  # noqa: B023
         prefill.pools = decode.pools = ()
 
 

@@ -13,20 +13,21 @@ from pathlib import Path
 import pytest
 
 from tests.support.conversations import drained
-from tests.support.pools import PoolProcess, free_port, wait_until
+from tests.support.pools import KVPLUG, PoolProcess, free_port, kvplug_after, wait_until
 
 SECRET = {"KVPLUG_PEER_SECRET": "dummy-secret-of-the-tests"}
 ETCD = Path(__file__).parents[2] / ".venv-etcd/bin/etcd"
+SHORT_LEASES = kvplug_after("import vllm_kvplug.rpc.protocol as p; p.HAND_OVER_LEASE_S = 0.5")
 _CLONE_NEWNET = 0x40000000
 
 
 @contextmanager
-def peer_pools(size="64MiB"):
+def peer_pools(size="64MiB", command=KVPLUG):
     """`(source, reader)`: the second pool reads from the first through tcp://."""
     address = f"tcp://127.0.0.1:{free_port()}"
     with (
-        PoolProcess("--listen", address, size=size, env=SECRET) as source,
-        PoolProcess("--storage", address, size=size, env=SECRET) as reader,
+        PoolProcess("--listen", address, size=size, env=SECRET, command=command) as source,
+        PoolProcess("--storage", address, size=size, env=SECRET, command=command) as reader,
     ):
         yield source, reader
 
@@ -52,6 +53,16 @@ def mooncake_pools(size="64MiB", segment_size="256MiB"):
 def wait_for_writes(pool):
     """Until its tiers have been given all that was committed to it."""
     wait_until(lambda: drained(pool.stats()))
+
+
+def wait_for_no_lease(pool):
+    """Until it holds nothing for anyone. That must be well before a hand-over's lease expires."""
+
+    def holds_nothing():
+        stats = pool.stats()
+        return not (stats.hand_over_leases or stats.pinned_slots or stats.reserved_slots)
+
+    wait_until(holds_nothing, timeout_s=15)
 
 
 @contextmanager

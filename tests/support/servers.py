@@ -5,6 +5,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -44,6 +45,14 @@ class ServerProcess:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             wait_until(lambda: not any(map(_is_alive, members)))
+
+    @contextmanager
+    def frozen(self):
+        os.killpg(self._process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(self._process.pid, signal.SIGCONT)
 
     def _start(self, command, env):
         output = {"stdout": self._log, "stderr": subprocess.STDOUT}
