@@ -71,7 +71,7 @@ class AsyncTier:
         """Which records are now in memory, and valid. Damaged ones are removed from the tier."""
 
         def work() -> list[Verdict | None]:
-            read = zip(records, self._tier.get(records, timeout_s), strict=True)
+            read = zip(records, self._tier.get_each(records, timeout_s), strict=True)
             verdicts = {record: check(self._view, record) if ok else None for record, ok in read}
             if damaged := [r.id for r, verdict in verdicts.items() if verdict is Verdict.DAMAGED]:
                 with contextlib.suppress(TierError):

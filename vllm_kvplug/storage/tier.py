@@ -1,7 +1,7 @@
 """The interface of a storage tier: put, get and exists on immutable records."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
@@ -46,6 +46,24 @@ class Record(Struct, frozen=True, gc=False):
         return size_bytes
 
 
+def in_groups(records: Iterable[Record], min_bytes: int) -> Iterator[list[Record]]:
+    """Consecutive records that add up to at least `min_bytes`, and then the rest."""
+    group, group_bytes = [], 0
+    for record in records:
+        group.append(record)
+        group_bytes += record.size_bytes
+        if group_bytes >= min_bytes:
+            yield group
+            group, group_bytes = [], 0
+    if group:
+        yield group
+
+
+def views_of(view: memoryview, records: Iterable[Record]) -> list[memoryview]:
+    """The records' bytes, in order. `view` is all of the pool's memory."""
+    return [view[at : at + length] for record in records for at, length in record.extents]
+
+
 class Tier(ABC):
     """Somewhere that records are kept.
 
@@ -73,6 +91,14 @@ class Tier(ABC):
         One that is stored with another size should be True, and spoiled (see `record.spoil`), so
         that the caller finds it damaged and has it removed.
         """
+
+    def get_each(self, records: Sequence[Record], timeout_s: float) -> Iterator[bool]:
+        """`get`, for a caller that checks each record as its result comes.
+
+        Override it where results can come early: a record that is still in the CPU's cache is
+        hashed several times faster. An error voids the results before it.
+        """
+        return iter(self.get(records, timeout_s))
 
     @abstractmethod
     def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:

@@ -1,7 +1,7 @@
 """One connection to a peer, as its reader uses it."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, compress
 from typing import Any, TypeVar
 
@@ -24,9 +24,12 @@ from vllm_kvplug.storage.peer.protocol import (
     Read,
 )
 from vllm_kvplug.storage.peer.rdma import Endpoint
-from vllm_kvplug.storage.tier import Record, RecordId
+from vllm_kvplug.storage.tier import Record, RecordId, in_groups, views_of
 
 Expected = TypeVar("Expected", bound=Message)
+
+_RECEIVE_BYTES = 512 << 10
+"""Small records share a system call, and still fit the L2 cache while the caller hashes them."""
 
 
 class Reader:
@@ -62,7 +65,8 @@ class Reader:
             raise ConnectionError("its reply does not match the request")
         return found
 
-    def get(self, records: Sequence[Record], deadline: float) -> list[bool]:
+    def get(self, records: Sequence[Record], deadline: float) -> Iterator[bool]:
+        """Whether the peer had each record, as it arrives. Must be iterated to its end."""
         if self._driver and not self._endpoint:
             self._link(self._driver, deadline)
         sizes = [record.size_bytes for record in records]
@@ -75,13 +79,14 @@ class Reader:
         ):
             raise ConnectionError("its reply does not match the request")
         held = [bool(extents) for extents in remote]
-        local = chain.from_iterable(record.extents for record in compress(records, held))
         if self._endpoint:
+            local = chain.from_iterable(record.extents for record in compress(records, held))
             self._endpoint.read(chain.from_iterable(remote), local, deadline)
+            yield from held
         else:
-            self._channel.read_into((self._view[at : at + size] for at, size in local), deadline)
+            arrivals = self._receive(compress(records, held), deadline)
+            yield from (is_held and next(arrivals) for is_held in held)
         self._ask(EndRead(), Done, deadline)
-        return held
 
     def end_hand_overs(self, keys: Sequence[Key], deadline: float) -> list[bool]:
         return [self._ask(EndHandOver(key), Done, deadline) == Done() for key in keys]
@@ -90,6 +95,11 @@ class Reader:
         self._channel.close()
         if self._endpoint:
             self._endpoint.close()
+
+    def _receive(self, records: Iterator[Record], deadline: float) -> Iterator[bool]:
+        for group in in_groups(records, _RECEIVE_BYTES):
+            self._channel.read_into(views_of(self._view, group), deadline)
+            yield from [True] * len(group)
 
     def _link(self, driver: Driver, deadline: float) -> None:
         process = driver.process(deadline)

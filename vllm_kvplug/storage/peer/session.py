@@ -23,7 +23,7 @@ from vllm_kvplug.storage.peer.protocol import (
     Read,
 )
 from vllm_kvplug.storage.peer.rdma import Endpoint
-from vllm_kvplug.storage.tier import Memory, Record, RecordId
+from vllm_kvplug.storage.tier import Memory, Record, RecordId, in_groups, views_of
 
 _SEND_BYTES = 4 << 20
 """Small records share a system call, since each call gives up the GIL and must win it back."""
@@ -111,15 +111,10 @@ class ReaderSession:
 
     def _stream(self, records: Iterable[Record], deadline: float) -> None:
         """Send the records in groups. Each group is hashed while the one before is on the wire."""
-        view, group, group_bytes = self._source.memory.view, [], 0
-        for record in records:
-            self._source.seal(record)
-            group += [view[offset : offset + length] for offset, length in record.extents]
-            group_bytes += record.size_bytes
-            if group_bytes >= _SEND_BYTES:
-                self._channel.write_from(group, deadline)
-                group, group_bytes = [], 0
-        self._channel.write_from(group, deadline)
+        for group in in_groups(records, _SEND_BYTES):
+            for record in group:
+                self._source.seal(record)
+            self._channel.write_from(views_of(self._source.memory.view, group), deadline)
 
 
 def refuse(channel: Channel, reason: str) -> None:

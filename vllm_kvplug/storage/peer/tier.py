@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -44,9 +44,12 @@ class PeerTier(Tier):
         threading.Thread(target=self._reap, args=(idle_s,), daemon=True).start()
 
     def exists(self, ids: Sequence[RecordId], timeout_s: float) -> list[bool]:
-        return self._in_batches(Reader.exists, ids, deadline_in(timeout_s))
+        return list(self._in_batches(Reader.exists, ids, deadline_in(timeout_s)))
 
     def get(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
+        return list(self.get_each(records, timeout_s))
+
+    def get_each(self, records: Sequence[Record], timeout_s: float) -> Iterator[bool]:
         return self._in_batches(Reader.get, records, deadline_in(timeout_s))
 
     def put(self, records: Sequence[Record], timeout_s: float) -> list[bool]:
@@ -66,17 +69,17 @@ class PeerTier(Tier):
 
     def _in_batches(
         self,
-        method: Callable[[Reader, Sequence[Item], float], list[bool]],
+        method: Callable[[Reader, Sequence[Item], float], Iterable[bool]],
         items: Sequence[Item],
         deadline: float,
-    ) -> list[bool]:
+    ) -> Iterator[bool]:
         if not items:
-            return []
+            return
         reader = None
         try:
             reader = self._take(deadline)
-            batches = (items[at : at + MAX_BATCH] for at in range(0, len(items), MAX_BATCH))
-            results = [result for batch in batches for result in method(reader, batch, deadline)]
+            for at in range(0, len(items), MAX_BATCH):
+                yield from method(reader, items[at : at + MAX_BATCH], deadline)
         except (OSError, TierError) as error:
             if reader:
                 reader.close()
@@ -85,7 +88,6 @@ class PeerTier(Tier):
             self._idle_since[reader] = time.monotonic()
         if self._closed.is_set():
             self._close_idle(0.0)
-        return results
 
     def _take(self, deadline: float) -> Reader:
         while True:
