@@ -65,7 +65,7 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with tempfile.TemporaryDirectory() as folder, PoolProcess(start=False) as pool:
         with step("Build a tiny GDN hybrid"):
-            model = add_chat_template(build_tiny_model("gdn", folder))
+            model = add_chat_template(build_tiny_model("gdn", folder, avoid_amx=True))
         first, warm, cold = converse(model, pool)
 
     table = Table.grid(padding=(0, 3))

@@ -11,6 +11,7 @@ import pytest
 from tests.engine.turns import assert_resumes, wait_for_hits
 from tests.support.forked_vllm import ForkedVllm
 from tests.support.pools import NEWER_KVPLUG, PoolProcess
+from tests.support.tiny_models import build_tiny_model
 from tests.support.vllm_server import (
     CONNECTOR,
     VllmServer,
@@ -22,7 +23,8 @@ from tests.support.vllm_server import (
 pytestmark = pytest.mark.engine
 
 
-def test_engines_race_to_start_one_pool_over_a_stale_socket_and_again_when_it_dies(hybrid):
+def test_engines_race_to_start_one_pool_over_a_stale_socket_and_again_when_it_dies(tmp_path):
+    hybrid = build_tiny_model("light-gdn", tmp_path, avoid_amx=True)
     config = CONNECTOR | {"kv_connector_extra_config": {"pool_size": "64MiB"}}
 
     def start():

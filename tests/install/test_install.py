@@ -94,7 +94,7 @@ def test_it_does_the_main_job_beside_an_engine(source, engine_environment, tmp_p
     run(*pip, "install", source)
     assert before < set(run(*freeze).splitlines())
 
-    model = build_tiny_model("light-gdn", tmp_path / "model")
+    model = build_tiny_model("light-gdn", tmp_path / "model", avoid_amx=True)
     command = [model, "--kv-transfer-config", json.dumps(CONNECTOR)]
     with PoolProcess(start=False) as pool:
         options = {"vllm": engine_environment / "bin/vllm"}

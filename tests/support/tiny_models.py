@@ -128,16 +128,22 @@ def tiny_config(family):
     return getattr(transformers, class_name)(**SHAPE | fields)
 
 
-def build_tiny_model(family, folder, seed=0):
-    """Save the model into `folder`, over whatever is there."""
+def build_tiny_model(family, folder, seed=0, avoid_amx=False):
+    """Save the model into `folder`, over whatever is there.
+
+    A plain `vllm serve` needs `avoid_amx`: where the CPU has AMX, vLLM packs the usual head sizes
+    into tiles, which kvplug cannot split. A `ForkedVllm` does not use AMX.
+    """
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
     config, is_gdn = tiny_config(family), family in ("gdn", "gdn-mtp", "light-gdn")
-    if is_gdn and torch.cpu._is_amx_tile_supported():
-        config.head_dim = 80  # vLLM packs other sizes into AMX tiles, which kvplug cannot split.
+    if avoid_amx and torch.cpu._is_amx_tile_supported():
+        config.head_dim = 80
+        # vLLM's CPU kernel for RoPE crashes unless it rotates a multiple of 16 dimensions.
+        config.partial_rotary_factor = config.rope_parameters["partial_rotary_factor"] = 0.2
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):

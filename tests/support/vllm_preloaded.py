@@ -8,6 +8,11 @@ from tests.support.vllm_server import ENVIRONMENT
 # Read on import. One thread, since OpenMP's do not survive a fork.
 os.environ.update(ENVIRONMENT, OMP_NUM_THREADS="1")
 
+import torch
+
+# With AMX, vLLM packs attention pages into tiles, and kvplug stores only whole blocks.
+torch.cpu._is_amx_tile_supported = lambda: False
+
 import vllm.entrypoints.cli.serve
 import vllm.envs
 import vllm.v1.engine.async_llm
