@@ -9,16 +9,15 @@ from tests.support.vllm_server import ENVIRONMENT
 os.environ.update(ENVIRONMENT, OMP_NUM_THREADS="1")
 
 import torch
-
-# With AMX, vLLM packs attention pages into tiles, and kvplug stores only whole blocks.
-torch.cpu._is_amx_tile_supported = lambda: False
-
 import vllm.entrypoints.cli.serve
 import vllm.envs
 import vllm.v1.engine.async_llm
 import vllm.v1.engine.core
 import vllm.v1.worker.cpu_worker
 from vllm.entrypoints.cli.main import main
+
+# With AMX, vLLM packs attention pages into tiles, and kvplug stores only whole blocks.
+torch.cpu._is_amx_tile_supported = lambda: False
 
 
 def serve(command, env, log_path):
