@@ -5,7 +5,6 @@ from itertools import pairwise
 
 from vllm_kvplug.shm.memory import PAGE_BYTES, SEGMENT_BYTES
 from vllm_kvplug.shm.slots import HEADER_BYTES, Extent, Extents, slot_bytes
-from vllm_kvplug.sizes import whole_pages
 
 FEW_EXTENTS = 32
 """A slot with no more than this many extents copies as fast as a contiguous one."""
@@ -39,8 +38,8 @@ class Allocator:
         extents = []
         header = HEADER_BYTES
         while needed:
-            length, start = holes[min(bisect_left(holes, (needed, 0)), len(holes) - 1)]
-            self._remove_hole(start, start + length)
+            length, start = holes.pop(bisect_left(holes, (needed, 0), hi=len(holes) - 1))
+            del self._stop_of[start], self._start_of[start + length]
             if length > needed:
                 self._add_hole(start + needed, start + length)
                 length = needed
@@ -53,7 +52,8 @@ class Allocator:
     def free(self, extents: Extents) -> None:
         for extent in extents:
             start = extent.offset_bytes - extent.offset_bytes % PAGE_BYTES
-            stop = whole_pages(extent.offset_bytes + extent.length_bytes)
+            stop = extent.offset_bytes + extent.length_bytes
+            stop += -stop % PAGE_BYTES
             self.free_bytes += stop - start
             if start % SEGMENT_BYTES and (before := self._start_of.get(start)) is not None:
                 self._remove_hole(before, start)

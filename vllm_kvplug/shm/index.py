@@ -95,6 +95,7 @@ class Tree:
         self.sessions = 0
         self.part_of = {part.label: index for index, part in enumerate(scope.parts)}
         self.chunk_bytes = self.local_bytes([part.chunk_bytes for part in scope.parts])
+        self.chunk_part_bits = filled_bits(self.chunk_bytes)
         self.chunk_slot_bytes = sum(map(slot_bytes, self.chunk_bytes))
         """Computed once, so that all chunks share one int object and save 32 bytes each."""
 
@@ -153,3 +154,8 @@ class Tree:
             entry.parent = entry.first_child = entry.next_sibling = entry.previous_sibling = None
         self.entries.clear()
         self.incomplete.clear()
+
+
+def filled_bits(part_bytes: Sequence[int]) -> int:
+    """A bit for each part that has bytes."""
+    return sum(1 << part for part, size_bytes in enumerate(part_bytes) if size_bytes)

@@ -1,6 +1,6 @@
 """A lease keeps entries in place while someone reads or writes their slots."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from typing import Self
 
 from vllm_kvplug.shm.index import Entry
@@ -46,21 +46,21 @@ class Lease:
 
     def commit(self, failed: Container[Entry] = ()) -> None:
         """End the lease. Its slots become readable, except those of the `failed` entries."""
-        self._end(lambda entry: entry not in failed)
+        self._end(failed)
 
     def release(self) -> None:
         """End the lease, and give up any slots that it reserved."""
-        self._end(lambda _: False)
+        self._end(failed={entry for entry, _ in self.writes})
 
-    def _end(self, is_written: Callable[[Entry], bool]) -> None:
+    def _end(self, failed: Container[Entry]) -> None:
         pool, writes, self.writes = self._pool, self.writes, []
         for entry, part_bits in writes:
             entry.writing &= ~part_bits
             pool.reserved_slots -= part_bits.bit_count()
-            if is_written(entry):
-                pool.commit(entry, part_bits)
-            else:
+            if entry in failed:
                 pool.doom(entry)
+            else:
+                pool.commit(entry, part_bits)
         pool.pinned_slots -= self._pinned_slots
         self._pinned_slots = 0
         while self._held:

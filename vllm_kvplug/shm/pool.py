@@ -14,7 +14,7 @@ from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.shm.allocator import MAX_EXTENTS, Allocator
 from vllm_kvplug.shm.clears import ClearLog
 from vllm_kvplug.shm.eviction import HitDensity, Policy
-from vllm_kvplug.shm.index import Entry, Tree
+from vllm_kvplug.shm.index import Entry, Tree, filled_bits
 from vllm_kvplug.shm.namespaces import Namespace, Namespaces
 from vllm_kvplug.shm.quotas import Quotas
 from vllm_kvplug.shm.retention import Retention, Rules
@@ -162,14 +162,17 @@ class Pool:
         Every part gets its slot now, so that all ranks agree on the prefix that fits.
         """
         tree = parent.tree
-        part_bytes = tree.local_bytes(point.part_bytes) if point else tree.chunk_bytes
-        size_bytes = sum(map(slot_bytes, part_bytes)) if point else tree.chunk_slot_bytes
+        if point:
+            part_bytes = tree.local_bytes(point.part_bytes)
+            size_bytes, missing = sum(map(slot_bytes, part_bytes)), filled_bits(part_bytes)
+        else:
+            part_bytes = tree.chunk_bytes
+            size_bytes, missing = tree.chunk_slot_bytes, tree.chunk_part_bits
         if self._quotas and not self._make_room_in_quota(self._quotas, namespace, size_bytes):
             return None
         slots = self._allocate(part_bytes, size_bytes, may_evict_reused)
         if slots is None:
             return None
-        missing = sum(1 << part for part, size in enumerate(part_bytes) if size)
         depth = parent.depth + (not point)
         entry = Entry(key, tree, parent, depth, point, slots, size_bytes, namespace)
         entry.missing = missing
@@ -184,8 +187,10 @@ class Pool:
         if entry.dropped:
             return
         entry.missing &= ~part_bits
-        slots = (slot for part, slot in enumerate(entry.slots) if part_bits >> part & 1)
-        self.counters.stored_bytes += sum(extent.length_bytes for slot in slots for extent in slot)
+        for part, slot in enumerate(entry.slots):
+            if part_bits >> part & 1:
+                for extent in slot:
+                    self.counters.stored_bytes += extent.length_bytes
         if entry.missing:
             return
         entry.tree.incomplete.pop(entry, None)
@@ -257,26 +262,33 @@ class Pool:
     def _allocate(
         self, part_bytes: tuple[int, ...], size_bytes: int, may_evict_reused: bool
     ) -> tuple[Extents, ...] | None:
-        if size_bytes > self._allocator.size_bytes - self._held_bytes:
+        allocator = self._allocator
+        if size_bytes > allocator.size_bytes - self._held_bytes:
             return None  # Evicting could not help, so nothing is evicted.
         if not size_bytes:
             while not self._spare_empty_entries:
                 if not self._evict(may_evict_reused):
                     return None
             self._spare_empty_entries -= 1
-        slots: list[Extents] = []
+        while allocator.free_bytes < size_bytes:
+            if not self._evict(may_evict_reused):
+                return None
+        slots: tuple[Extents, ...] = ()
         try:
             for payload_bytes in part_bytes:
-                if (extents := self._allocate_slot(payload_bytes, may_evict_reused)) is None:
+                extents = allocator.allocate(payload_bytes)
+                if extents is None:
+                    extents = self._allocate_in_fragments(payload_bytes, may_evict_reused)
+                if extents is None:
                     return None
-                slots.append(extents)
-            return tuple(slots)
+                slots += (extents,)
+            return slots
         finally:
             if len(slots) < len(part_bytes):
                 for slot in slots:
-                    self._allocator.free(slot)
+                    allocator.free(slot)
 
-    def _allocate_slot(self, payload_bytes: int, may_evict_reused: bool) -> Extents | None:
+    def _allocate_in_fragments(self, payload_bytes: int, may_evict_reused: bool) -> Extents | None:
         """Evict until the slot fits in a few extents. If holes stay small, scatter it over many.
 
         Victims are chosen by worth and not by address. So among small entries, waiting for large

@@ -24,6 +24,8 @@ class Reservation:
     def __init__(self, pool: Pool, writer: int, parts: Sequence[int], namespace: Namespace) -> None:
         self._namespace = namespace
         self._pool, self._writer, self._parts = pool, writer, parts
+        self._part_bits = sum(1 << part for part in set(parts))
+        self._share_bytes = pool.size_bytes * MAX_NEW_SHARE
         self._lease = Lease(pool)
         self._shared_depth: int | None = None
 
@@ -80,7 +82,7 @@ class Reservation:
         return entry
 
     def _is_within_share(self, parent: Entry) -> bool:
-        most_chunks = self._pool.size_bytes * MAX_NEW_SHARE / (parent.tree.chunk_slot_bytes or 1)
+        most_chunks = self._share_bytes / (parent.tree.chunk_slot_bytes or 1)
         if parent.depth < most_chunks:
             return True
         if self._shared_depth is None:
@@ -98,10 +100,9 @@ class Reservation:
             return []
         entry.tree.incomplete[entry] = self._writer
         open_bits = entry.missing & ~entry.writing
-        slots = [Slot(index, p, entry.slots[p]) for p in self._parts if open_bits >> p & 1]
-        if slots:
-            self._lease.claim(entry, sum(1 << slot.part for slot in slots))
-        return slots
+        if open_bits & self._part_bits:
+            self._lease.claim(entry, open_bits & self._part_bits)
+        return [Slot(index, p, entry.slots[p]) for p in self._parts if open_bits >> p & 1]
 
 
 def _known_point(point: Point, parent: Entry) -> Entry | None:
