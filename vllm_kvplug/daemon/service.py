@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
@@ -71,6 +72,7 @@ async def _serve(
             loop.call_soon_threadsafe(pool.shrink_to, backed_bytes)
 
         threading.Thread(target=backing.fill, args=(on_short,), name="fill", daemon=True).start()
+        gc.freeze()  # With torch and LMCache imported, each full collection would take 0.1 s.
         on_ready(server)
         logger.info("serving %s on %s", format_size(memory.size_bytes), settings.socket)
         await server.stopping.wait()
