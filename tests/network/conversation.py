@@ -2,7 +2,8 @@
 
 import random
 
-from tests.support.clusters import wait_for_writes
+from tests.support.clusters import wait_for_no_lease, wait_for_writes
+from tests.support.conversations import TOKENS, Talker
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.queries import (
@@ -13,7 +14,7 @@ from vllm_kvplug.prefix.queries import (
     SearchChunks,
     SearchPoints,
 )
-from vllm_kvplug.rpc.protocol import Commit, Pin, Release, Reserve
+from vllm_kvplug.rpc.protocol import Commit, EndHandOver, OpenHandOver, Pin, Release, Reserve
 
 WAIT_S = 60
 SCOPE = Scope("hybrid", 256, (Part("attention", 70_001), Part("state", 0)), needs_point=True)
@@ -76,3 +77,20 @@ def assert_resumes(pool, scheme):
             compared_bytes += len(data)
         client.call(Release(granted.lease))
     assert compared_bytes == 5 * 70_001 + 3 * 300_003 + 39_000
+
+
+def assert_hands_over(prefill_pool, decode_pool):
+    """Decode asks for another prompt before it is stored, gets every byte, and leaves no lease."""
+    prefill, decode = Talker.of(prefill_pool), Talker.of(decode_pool)
+    tokens, waiter = TOKENS[:700], decode_pool.client(decode.scope, pool_timeout=2 * WAIT_S)
+    chain = decode.chain(tokens)
+    point = decode.point(chain, 699, PointKind.REQUESTED)
+    prefill.call(OpenHandOver(point.key))
+    fetch = waiter.send(Fetch(chain.keys(699), point, WAIT_S, is_expected=True))
+    assert (waiter.wait(fetch, 0.2), prefill_pool.stats().hand_over_leases) == (None, 1)
+    prefill.store(tokens, {point.position: point.kind})
+    assert waiter.wait(fetch, WAIT_S).point_resident
+    assert decode.resume(tokens, costs=None) == 699
+    decode.call(EndHandOver(point.key))
+    wait_for_no_lease(prefill_pool)
+    assert not prefill_pool.stats().counters.hand_overs_expired

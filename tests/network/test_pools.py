@@ -4,7 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.network.conversation import KEYS, POINTS, SCOPE, WAIT_S, assert_resumes, store
+from tests.network.conversation import (
+    KEYS,
+    POINTS,
+    SCOPE,
+    WAIT_S,
+    assert_hands_over,
+    assert_resumes,
+    store,
+)
 from tests.network.doubles import Cable
 from tests.support.clusters import mooncake_pools, peer_pools
 from tests.support.pools import PoolProcess, free_port, wait_until
@@ -19,6 +27,7 @@ def test_chunks_and_every_kind_of_point_cross_between_pools(scheme, pools):
         assert second.client(SCOPE).call(SearchChunks(KEYS, wait_s=WAIT_S)).stored_chunks == 0
         store(first)
         assert_resumes(second, scheme)
+        assert_hands_over(first, second)
 
 
 def test_a_lost_peer_is_a_miss_and_is_used_again_when_it_returns():

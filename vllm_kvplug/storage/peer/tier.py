@@ -59,7 +59,7 @@ class PeerTier(Tier):
         """A peer's memory is its own."""
 
     def end_hand_over(self, key: Key, timeout_s: float) -> None:
-        self._in_batches(Reader.end_hand_overs, [key], deadline_in(timeout_s))
+        list(self._in_batches(Reader.end_hand_overs, [key], deadline_in(timeout_s)))
 
     def close(self) -> None:
         self._closed.set()
