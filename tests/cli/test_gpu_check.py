@@ -23,7 +23,6 @@ def run_part(pool, monkeypatch):
     from vllm_kvplug.cli.gpu_check import parts
 
     shrink(monkeypatch.setattr)
-    monkeypatch.setattr(parts.pins.logger, "disabled", False)
     return lambda part, fault=None: list(parts.run(part, pool.socket, EmulatedMachine(fault)))
 
 
@@ -33,14 +32,14 @@ def statuses(findings):
 
 @pytest.mark.parametrize("part", ["dma", "staged"])
 def test_a_sound_copier_passes_and_is_measured(run_part, part):
-    findings = run_part(part)
-    assert statuses(findings) == [(f"{part} {step}", "ok") for step in ("bytes", "order", "speed")]
+    findings = run_part(part)[:3]
+    assert statuses(findings) == [(f"{part} {step}", "ok") for step in ("order", "bytes", "speed")]
     assert findings[-1].figures["case"] == "runs of 4 KiB"
     assert findings[-1].figures["size_bytes"] == 8 * 16 * 4096
 
 
 def test_a_missed_target_is_a_warning_with_its_figures(run_part):
-    bytes_, order, speed, *decodes = run_part("auto")
+    order, bytes_, speed, *decodes = run_part("auto")
     assert (bytes_.status, order.status, speed.status) == ("ok", "ok", "warning")
     assert "1000 is expected" in speed.detail
     assert [each.figures["step_ms"] >= 1 for each in decodes] == [True, True]
@@ -78,10 +77,10 @@ def test_a_crash_costs_only_the_rest_of_its_part(monkeypatch, tmp_path):
     assert (result.exit_code, report["ok"]) == (1, False)
     assert [(each["check"], each["status"]) for each in report["checks"]] == [
         ("device", "ok"),
-        ("kernel bytes", "ok"),
+        ("kernel order", "ok"),
         ("kernel", "failed"),
-        ("mapped bytes", "ok"),
         ("mapped order", "ok"),
+        ("mapped bytes", "ok"),
     ]
     assert "Killed" in result.stdout
 

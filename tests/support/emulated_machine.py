@@ -88,6 +88,6 @@ def shrink(patch):
 if __name__ == "__main__":
     shrink(setattr)
     if sys.argv[1] == "kernel":  # A driver that crashes once some results are in.
-        parts.check_bytes = lambda *_: None
-        parts.check_order = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+        parts._order = lambda *_: (True, "skipped", {})
+        parts.check_bytes = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     parts.main(EmulatedMachine())

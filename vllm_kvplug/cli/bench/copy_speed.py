@@ -30,10 +30,14 @@ class CopySpeed(NamedTuple):
 
 
 def measure(
-    case: CopyCase, copier: Copier, device: torch.device, min_bytes: int = MIN_BYTES
+    case: CopyCase,
+    copier: Copier,
+    device: torch.device,
+    min_bytes: int = MIN_BYTES,
+    allocate: Callable[[int], PoolMemory] = backed_memory,
 ) -> CopySpeed:
     workload = Workload(case, min_bytes, device)
-    memory, copies = backed_memory(workload.pool_bytes), workload.copies()
+    memory, copies = allocate(workload.pool_bytes), workload.copies()
     verify(copier, workload, memory)
     memcpy_out, memcpy_in = _memcpy(workload.size_bytes, device)
     seconds = alternate(

@@ -6,20 +6,32 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import torch
 
 from vllm_kvplug.cli.bench.copy_cases import CopyCase, Workload
 from vllm_kvplug.cli.gpu_check.machine import Machine
+from vllm_kvplug.daemon.backing import Backing
+from vllm_kvplug.errors import KVPlugError
 from vllm_kvplug.projection.kinds import FullAttention
 from vllm_kvplug.projection.layout import Plane
-from vllm_kvplug.shm.memory import PAGE_BYTES, backed_memory
+from vllm_kvplug.shm.linux import MADV_POPULATE_WRITE, madvise
+from vllm_kvplug.shm.memory import PoolMemory, create_memory
 from vllm_kvplug.transfer.copier import Copier
 from vllm_kvplug.transfer.driver import Driver
 from vllm_kvplug.transfer.pins import PinnedPool
 
 ROUNDS, STEPS = 5, 40
 _PIN_TIMEOUT_S = 25.0
+
+
+def pool_memory(size_bytes: int) -> PoolMemory:
+    """Backed and mapped as a running pool's is: huge pages change the cost of pins and copies."""
+    memory = create_memory(size_bytes)
+    Backing(memory, huge_pages=True, numa_nodes=None).fill(on_short=lambda _: None)
+    if memory.backed_bytes < memory.size_bytes:
+        raise KVPlugError("the host has too little free memory for this measurement")
+    madvise(memory.address, memory.size_bytes, MADV_POPULATE_WRITE)
+    return memory
 
 
 def scattered_runs(run_bytes: int) -> CopyCase:
@@ -30,9 +42,9 @@ def scattered_runs(run_bytes: int) -> CopyCase:
 def decode_slowdown(
     copier: Copier, case: CopyCase, size_bytes: int, machine: Machine
 ) -> dict[str, float]:
-    """Decode steps alone, and while another thread stores without a pause, in turns."""
+    """Alternate between decode steps alone, and steps while another thread stores nonstop."""
     workload, step = Workload(case, size_bytes, machine.device), machine.decode_step()
-    memory, copies = backed_memory(workload.pool_bytes), workload.copies()
+    memory, copies = pool_memory(workload.pool_bytes), workload.copies()
     copier.prepare(memory)
     alone, storing, stop = [], [], threading.Event()
 
@@ -60,8 +72,7 @@ def decode_slowdown(
 
 def pinning_cost(driver: Driver, size_bytes: int, paced: bool) -> dict[str, float]:
     """Pin a pool while this thread launches small kernels, as an engine does."""
-    memory, counter = backed_memory(size_bytes), torch.zeros(1, device=driver.device)
-    np.frombuffer(memory.view, np.uint8)[::PAGE_BYTES] = 0  # Maps the pages, as a client does.
+    memory, counter = pool_memory(size_bytes), torch.zeros(1, device=driver.device)
 
     def launch() -> object:
         return counter.add_(1).item()

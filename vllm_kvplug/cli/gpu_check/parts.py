@@ -15,21 +15,25 @@ from vllm_kvplug.cli.bench.copy_cases import CASES, KIMI_K3, LLAMA_70B, QWEN_STA
 from vllm_kvplug.cli.bench.copy_speed import measure
 from vllm_kvplug.cli.gpu_check.correctness import check_bytes, check_capture, check_order
 from vllm_kvplug.cli.gpu_check.machine import Machine
-from vllm_kvplug.cli.gpu_check.measurements import decode_slowdown, pinning_cost, scattered_runs
+from vllm_kvplug.cli.gpu_check.measurements import (
+    decode_slowdown,
+    pinning_cost,
+    pool_memory,
+    scattered_runs,
+)
 from vllm_kvplug.cli.gpu_check.run import SEND_REPORT, GpuFinding
 from vllm_kvplug.config.parsers import GpuCopy
 from vllm_kvplug.daemon.headroom import available_bytes
 from vllm_kvplug.doctor.finding import CheckStatus
 from vllm_kvplug.errors import KVPlugError
 from vllm_kvplug.sizes import format_size
-from vllm_kvplug.transfer import pins
 from vllm_kvplug.transfer.copier import Copier
 from vllm_kvplug.transfer.plain import PlainCopier
 from vllm_kvplug.transfer.select import gpu_copier
 
 GPU_CASES = [case for case in CASES if case.runs_on("cuda")]
 SPEED_TARGETS = {KIMI_K3: 0.9, QWEN_STATE: 0.9, LLAMA_70B: 0.8}
-"""Of one pinned copy."""
+"""As a share of the speed of one contiguous copy to or from pinned memory."""
 SLOWDOWN_TARGET = 0.03
 RUN_SIZES = [size << 10 for size in (4, 8, 16, 32, 64, 256, 1024)]
 MODEL_BYTES = 1280 << 20
@@ -72,8 +76,10 @@ def _steps(part: str, socket: Path, machine: Machine) -> Steps:
     if _FORCED.get(part) == "dma" and not machine.driver().has_dma:
         return
     copier = _copier(part, machine)
-    yield "bytes", partial(_bytes, copier, socket, machine)
+    # Order goes first. Unpinning an earlier step's pool may wait for the busy compute stream
+    # while it holds the driver's lock, which would look like a copy that waits.
     yield "order", partial(_order, copier, machine)
+    yield "bytes", partial(_bytes, copier, socket, machine)
     if part == "auto":
         for case, target in SPEED_TARGETS.items():
             yield "speed", partial(_speed, copier, machine, case, MODEL_BYTES, target)
@@ -83,16 +89,19 @@ def _steps(part: str, socket: Path, machine: Machine) -> Steps:
         for run_bytes in RUN_SIZES:
             case = scattered_runs(run_bytes)
             yield "speed", partial(_speed, copier, machine, case, SWEEP_BYTES[part], 0)
+    if part == "dma":  # What gpu_copy=dma would spare a model that `auto` gives the kernel.
+        yield "decode", partial(_decode, copier, machine, LLAMA_70B)
 
 
 def _copier(part: str, machine: Machine) -> Copier:
     if part == "plain":
         return PlainCopier(machine.device)
     driver = machine.driver()
+    copier = gpu_copier(driver, _FORCED.get(part, "auto"))
     if part == "staged":  # As if the GPU had no memory left for the pool's page tables.
         driver.spare_bytes = lambda: 0  # type: ignore[method-assign]
-        pins.logger.disabled = True
-    return gpu_copier(driver, _FORCED.get(part, "auto"))
+        copier.warns_of_staging = False
+    return copier
 
 
 def _describe(machine: Machine) -> Outcome:
@@ -119,7 +128,7 @@ def _order(copier: Copier, machine: Machine) -> Outcome:
 def _speed(
     copier: Copier, machine: Machine, case: CopyCase, size_bytes: int, target: float
 ) -> Outcome:
-    speed = measure(case, copier, machine.device, size_bytes)
+    speed = measure(case, copier, machine.device, size_bytes, pool_memory)
     detail = (
         f"{case.name}: stores {speed.store_gb_per_s:.1f} GB/s, loads {speed.load_gb_per_s:.1f}; "
         f"{speed.store_vs_memcpy:.2f} and {speed.load_vs_memcpy:.2f} of one pinned copy"

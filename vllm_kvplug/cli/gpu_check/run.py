@@ -24,7 +24,7 @@ POOL_SIZE = "1GiB"
 TOTAL_S, PART_S = 285.0, 90.0
 SEND_REPORT = "Send us the report."
 _MAPPED_PAGES = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-"""Puts the pages in pieces of `cuMemMap`, as vLLM 0.35's extensible cache does."""
+"""Makes torch build its tensors from `cuMemMap` allocations, as vLLM's extensible cache does."""
 
 
 class GpuFinding(Finding, frozen=True):
