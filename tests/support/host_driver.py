@@ -5,13 +5,14 @@ import ctypes
 import functools
 import mmap
 import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
-from vllm_kvplug.shm.memory import backed_memory
-from vllm_kvplug.transfer.driver import Driver
+from vllm_kvplug.shm.memory import backed_memory, create_memory
+from vllm_kvplug.transfer.driver import Driver, PinnedBuffer
 from vllm_kvplug.transfer.gpu import GpuCopier
 
 MAX_DESCRIPTORS = 4096
@@ -121,6 +122,12 @@ class HostDriver(Driver):
         self._require_context()
         self._allocations.append(np.zeros(size_bytes, np.uint8))
         return self._allocations[-1].ctypes.data
+
+    def allocate_pinned(self, size_bytes):
+        self._allocations.append(memory := create_memory(size_bytes))
+        device_address = HostDriver.pin(self, memory.address, size_bytes)
+        weakref.finalize(self, _libc.munmap, device_address, size_bytes)
+        return PinnedBuffer(memory.address, device_address, size_bytes)
 
     def upload(self, stream, target, host_address, size_bytes):
         assert size_bytes <= self.pinned[host_address][0]

@@ -75,6 +75,11 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
     REQUIRE_CURRENT(*address = (CUdeviceptr)malloc(size));
     return 0;
 }
+CUresult cuMemHostAlloc(void **address, size_t size, unsigned flags) {
+    REQUIRE_CURRENT(flags == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP));
+    *address = memset(aligned_alloc(4096, size), 0xAB, size);
+    return 0;
+}
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void *source, size_t size, CUstream stream) {
     REQUIRE_CURRENT(stream == STREAM);
     memcpy((void *)target, source, size);
@@ -135,7 +140,7 @@ CUresult cuGetProcAddress(const char *symbol, void **found, int version, cuuint6
     OFFER(cuThreadExchangeStreamCaptureMode); OFFER(cuStreamCreate); OFFER(cuStreamWaitEvent);
     OFFER(cuEventCreate); OFFER(cuEventRecord); OFFER(cuEventSynchronize); OFFER(cuMemAlloc);
     OFFER(cuMemHostRegister); OFFER(cuMemHostGetDevicePointer); OFFER(cuMemHostUnregister);
-    OFFER(cuMemcpyHtoDAsync);
+    OFFER(cuMemHostAlloc); OFFER(cuMemcpyHtoDAsync);
     if (has_batches && !strcmp(symbol, "cuMemcpyBatchAsync") && version == 12080)
         *found = (PFN_cuMemcpyBatchAsync_v12080){batch};
     if (status) *status = *found ? 0 : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;

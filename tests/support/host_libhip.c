@@ -62,6 +62,11 @@ hipError_t hipHostUnregister(void *address) {
     return 0;
 }
 hipError_t hipMalloc(void **address, size_t size) { REQUIRE(*address = malloc(size)); return 0; }
+hipError_t hipHostMalloc(void **address, size_t size, unsigned flags) {
+    REQUIRE(flags == (hipHostMallocPortable | hipHostMallocMapped));
+    *address = memset(aligned_alloc(4096, size), 0xAB, size);
+    return 0;
+}
 hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t target, const void *source, size_t size,
                               hipStream_t stream) {
     REQUIRE(stream == STREAM);

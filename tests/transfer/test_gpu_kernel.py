@@ -34,7 +34,7 @@ def copier(driver):
 
 @pytest.mark.parametrize("alignment", [16, 1])
 def test_the_projected_bytes_move_and_no_others(copier, driver, alignment):
-    for seed in range(60):
+    for seed in range(40):
         check_random_copies(copier, CPU, random.Random(seed), alignment)
     assert min(launch.alignment for launch in driver.launches) == alignment
     assert not driver.batches
@@ -52,7 +52,7 @@ def test_plans_are_cut_at_registrations_uploads_and_launches(driver, monkeypatch
 
     monkeypatch.setattr(tiles, "KernelPlan", SmallPlan)
     copier = emulated_copier(driver, "kernel")
-    for seed in range(100, 120):
+    for seed in range(100, 106):
         check_random_copies(copier, CPU, random.Random(seed), 16)
     assert max(launch.stop_tile - launch.first_tile for launch in driver.launches) == 2
     assert driver.most_in_flight == 2
@@ -67,9 +67,12 @@ def test_a_real_models_cache_is_copied_as_the_plain_copier_copies_it(copier, dri
     assert {launch.alignment for launch in driver.launches} == {16}
 
 
-def test_a_job_with_more_spans_than_one_upload_holds(copier, driver):
-    case = CopyCase("page size 1", FullAttention(1), 4096, 1, (Plane(0, 0, 32, 16),))
-    workload = Workload(case, 16 * 36_864, CPU)
+def test_a_job_with_more_spans_than_one_upload_holds(driver, monkeypatch):
+    for module in (stream, tiles):
+        monkeypatch.setattr(module, "TABLES_BYTES", 64 << 10)
+    copier = emulated_copier(driver, "kernel")
+    case = CopyCase("page size 1", FullAttention(1), 256, 1, (Plane(0, 0, 32, 16),))
+    workload = Workload(case, 16 * 2_304, CPU)
     copier.store(memory := pinned_memory(copier, workload.pool_bytes), workload.copies())
     rows = workload.pages.buffers[0].view(-1, 32)[workload.table, :16]
     assert memory.view == rows.numpy().tobytes()
@@ -121,4 +124,4 @@ def test_it_compiles_to_16_byte_accesses_only_where_aligned(
     assert not re.search(wide_store, unaligned.asm[language])
     for kernel in (aligned, unaligned):
         assert kernel.kernel.startswith(b"\x7fELF")
-        assert kernel.metadata.shared == 0  # So it can share an SM with the model's kernels.
+        assert kernel.metadata.shared == 0

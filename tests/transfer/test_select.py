@@ -6,9 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.support.host_driver import HostDriver
+from tests.support.copies import one_row_pages
+from tests.support.host_driver import HostDriver, pinned_memory
 from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.shm.slots import Extent
 from vllm_kvplug.transfer import kernel, select
+from vllm_kvplug.transfer.copier import Copy
 from vllm_kvplug.transfer.cpu import CpuCopier
 from vllm_kvplug.transfer.plain import PlainCopier
 from vllm_kvplug.transfer.select import copier_for, gpu_copier
@@ -69,6 +72,20 @@ def test_a_gpu_uses_the_methods_that_are_wanted_and_work(gpu_copy, broken, used,
     copier = gpu_copier(broken_driver(*broken), gpu_copy)
     assert (copier.use_dma, copier.kernel is not None) == used
     assert len(caplog.records) == (len(broken) if gpu_copy == "auto" else 0)
+
+
+def test_a_platform_that_refuses_every_pin_is_staged_with_one_warning(caplog):
+    def refuse(address, size_bytes):
+        raise OSError("not supported")
+
+    driver = HostDriver()
+    driver.pin = refuse
+    copier = gpu_copier(driver, "dma")
+    memory, copy = pinned_memory(copier, 1 << 20), Copy(*one_row_pages(100), (Extent(0, 100),))
+    copier.store(memory, [copy])
+    assert memory.view[:100] == copy.pages.buffers[0][100:].numpy().tobytes()
+    [warning] = caplog.messages
+    assert "1 MiB" in warning
 
 
 def test_a_forced_method_that_fails_stops_start_up(monkeypatch):

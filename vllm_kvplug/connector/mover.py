@@ -22,8 +22,8 @@ from vllm_kvplug.transfer.plain import copy_page
 logger = logging.getLogger(__name__)
 
 LOAD_SLICE_BYTES = 256 << 20
-"""A load is copied in slices, and a smaller load may run between two. On a CPU they have about this
-size, and a faster copier's take about as long: the bus is idle while a slice is planned."""
+"""A load is copied in slices of about this size, and a smaller load may run between two. A faster
+copier gets larger slices, since PCIe is idle while a slice is planned."""
 MAX_QUEUED_SHARE, SLOW_STORE_S = 0.25, 1.0
 """Queued stores keep the engine's blocks. Once a store has taken this long, the queue is cut back
 to this share of the engine's cache."""

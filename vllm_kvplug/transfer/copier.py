@@ -49,7 +49,7 @@ class Copier(ABC):
     """
 
     relative_speed = 1
-    """Roughly, as a multiple of one core's `memcpy`."""
+    """Its rough speed, as a multiple of one core's `memcpy`. It scales the slices of a load."""
 
     def prepare(self, memory: PoolMemory) -> None:  # noqa: B027
         """At start-up: do the slow work, such as pinning, that makes copies of `memory` fast."""

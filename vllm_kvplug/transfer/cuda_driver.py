@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cu
 
-from vllm_kvplug.transfer.driver import Driver, Event, Stream
+from vllm_kvplug.transfer.driver import Driver, Event, PinnedBuffer, Stream
 from vllm_kvplug.transfer.plan import Table
 
 _BATCH_VERSION = 12080
@@ -74,6 +74,12 @@ class CudaDriver(Driver):
     def allocate(self, size_bytes: int) -> int:
         return int(_call(cu.cuMemAlloc, size_bytes))
 
+    def allocate_pinned(self, size_bytes: int) -> PinnedBuffer:
+        flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+        address = int(_call(cu.cuMemHostAlloc, size_bytes, flags))
+        device_address = int(_call(cu.cuMemHostGetDevicePointer, address, 0))
+        return PinnedBuffer(address, device_address, size_bytes)
+
     def upload(self, stream: Stream, target: int, host_address: int, size_bytes: int) -> None:
         _call(cu.cuMemcpyHtoDAsync, target, host_address, size_bytes, stream)
 
@@ -86,9 +92,9 @@ class CudaDriver(Driver):
             *(column.ctypes.data for column in (targets, sources, lengths_bytes)),
             len(lengths_bytes),
             (self._store_attributes if is_store else self._load_attributes).getPtr(),
-            byref(c_size_t(0)),  # The first copy that the attributes apply to,
-            1,  # and how many sets of them there are.
-            byref(c_size_t()),  # Takes the index of a copy that fails.
+            byref(c_size_t(0)),  # attrsIdxs: the attributes apply from the first copy on.
+            1,  # numAttrs
+            byref(c_size_t()),  # failIdx
             stream,
         )
         if code:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NewType
+from typing import NamedTuple, NewType
 
 import torch
 
@@ -15,6 +15,12 @@ Event = NewType("Event", int)
 Kernel = Callable[[Stream, Launch], None]
 
 
+class PinnedBuffer(NamedTuple):
+    address: int
+    device_address: int
+    size_bytes: int
+
+
 class Driver(ABC):
     """One device. A call that fails raises `OSError`, and one that blocks releases the GIL.
 
@@ -22,7 +28,7 @@ class Driver(ABC):
     """
 
     has_dma = True
-    """Whether this vendor has `copy` at all."""
+    """Whether `copy` is implemented."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -61,7 +67,11 @@ class Driver(ABC):
 
     @abstractmethod
     def allocate(self, size_bytes: int) -> int:
-        """Device memory, never freed. A block of torch's could still be in use on its stream."""
+        """Device memory, never freed. torch might return a block that queued kernels still use."""
+
+    @abstractmethod
+    def allocate_pinned(self, size_bytes: int) -> PinnedBuffer:
+        """Host memory, never freed. This works even where the platform refuses every `pin`."""
 
     @abstractmethod
     def upload(self, stream: Stream, target: int, host_address: int, size_bytes: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory
 from vllm_kvplug.transfer.copier import Blank, Copier, Copy
 from vllm_kvplug.transfer.driver import Driver, Kernel
-from vllm_kvplug.transfer.pins import PIN_BYTES, PinnedBuffer, PinnedPool
+from vllm_kvplug.transfer.pins import PIN_BYTES, PinnedPool
 from vllm_kvplug.transfer.plan import plan_blanks, plan_copies
 from vllm_kvplug.transfer.runs import mean_run_bytes
 from vllm_kvplug.transfer.stream import CopyStream
@@ -29,11 +29,13 @@ class GpuCopier(Copier):
         self.use_dma = True
         self.kernel: Kernel | None = None
         """`select` sets both, from the settings and from what passes its trial."""
+        self.warns_of_staging = True
         self._driver = driver
         self._pools: weakref.WeakKeyDictionary[PoolMemory, PinnedPool] = weakref.WeakKeyDictionary()
         self._pools_lock = threading.Lock()
         with driver.current():
-            self._zeros = PinnedBuffer(driver, _ZEROS_BYTES)
+            self._zeros = driver.allocate_pinned(_ZEROS_BYTES)
+            ctypes.memset(self._zeros.address, 0, _ZEROS_BYTES)
             self._stores, self._loads = CopyStream(driver), CopyStream(driver)
 
     def mark(self) -> object:
@@ -46,7 +48,7 @@ class GpuCopier(Copier):
         """Starts to pin memory that is new, such as a restarted pool's. Never waits for a pin."""
         with self._pools_lock:
             if memory not in self._pools:
-                self._pools[memory] = PinnedPool(self._driver, memory, paced)
+                self._pools[memory] = PinnedPool(self._driver, memory, paced, self.warns_of_staging)
             return self._pools[memory]
 
     def store(self, memory: PoolMemory, copies: Sequence[Copy], after: object = None) -> None:
@@ -106,11 +108,11 @@ class GpuCopier(Copier):
     def _stage(self, stream: CopyStream, plan: StridedPlan, is_store: bool) -> None:
         """Pass pieces through the stream's staging buffer, one bufferful at a time."""
         staging = stream.staging
-        rooms_bytes = plan.piece_bytes + -plan.piece_bytes % PAGE_BYTES
-        for batch in batches(rooms_bytes, staging.size_bytes):
-            part, offsets = plan.only(batch), sums_before(rooms_bytes[batch])
+        padded_bytes = plan.piece_bytes + -plan.piece_bytes % PAGE_BYTES
+        for batch in batches(padded_bytes, staging.size_bytes):
+            part, offsets = plan.only(batch), sums_before(padded_bytes[batch])
             moves = columns(staging.address + offsets, part.pieces[:, ADDRESS], part.piece_bytes)
-            if not is_store or part.has_gaps():
+            if not is_store or part.has_gaps():  # A store must keep the rows that it skips.
                 for staged, pooled, size_bytes in moves.tolist():
                     ctypes.memmove(staged, pooled, size_bytes)
             self._submit(stream, part.at(staging.device_address + offsets), is_store)

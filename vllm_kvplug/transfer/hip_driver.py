@@ -7,12 +7,12 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 
 import torch
 
-from vllm_kvplug.transfer.driver import Driver, Event, Stream
+from vllm_kvplug.transfer.driver import Driver, Event, PinnedBuffer, Stream
 from vllm_kvplug.transfer.plan import Table
 
 _CAPTURE_MODE_RELAXED = 2
 _EVENT_BLOCKING_UNTIMED = 1 | 2
-_REGISTER_PORTABLE_MAPPED = 1 | 2
+_HOST_PORTABLE_MAPPED = 1 | 2
 _STREAM_NON_BLOCKING = 1
 
 
@@ -54,7 +54,7 @@ class HipDriver(Driver):
 
     def pin(self, address: int, size_bytes: int) -> int:
         host = c_void_p(address)
-        self._call("hipHostRegister", host, c_size_t(size_bytes), _REGISTER_PORTABLE_MAPPED)
+        self._call("hipHostRegister", host, c_size_t(size_bytes), _HOST_PORTABLE_MAPPED)
         return self._create("hipHostGetDevicePointer", host, 0)
 
     def unpin(self, address: int) -> None:
@@ -62,6 +62,11 @@ class HipDriver(Driver):
 
     def allocate(self, size_bytes: int) -> int:
         return self._create("hipMalloc", c_size_t(size_bytes))
+
+    def allocate_pinned(self, size_bytes: int) -> PinnedBuffer:
+        address = self._create("hipHostMalloc", c_size_t(size_bytes), _HOST_PORTABLE_MAPPED)
+        device_address = self._create("hipHostGetDevicePointer", c_void_p(address), 0)
+        return PinnedBuffer(address, device_address, size_bytes)
 
     def upload(self, stream: Stream, target: int, host_address: int, size_bytes: int) -> None:
         ends = c_void_p(target), c_void_p(host_address)

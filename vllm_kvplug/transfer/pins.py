@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from vllm_kvplug.shm.memory import PoolMemory, backed_memory
+from vllm_kvplug.shm.memory import PoolMemory
 from vllm_kvplug.sizes import format_size
 from vllm_kvplug.transfer.driver import Driver
 from vllm_kvplug.transfer.plan import Table
@@ -16,29 +16,31 @@ from vllm_kvplug.transfer.plan import Table
 logger = logging.getLogger(__name__)
 
 PIN_BYTES = 32 << 20
-"""Per registration. One holds a driver lock that stalls the engine's launches, so it is short."""
+"""Per registration. Each holds a driver lock that stalls the engine's launches, so it is small."""
 MIN_SPARE_BYTES = 256 << 20
 """Page tables for pinned memory can take GPU memory. Pinning stops before it leaves less."""
 _PAUSE_RATIO = 3
 """While the engine serves, each driver call is followed by a pause this many times as long."""
 _POLL_S, _GIVE_UP_S = 0.02, 60.0
-"""For the pool to allocate its next pages. A pool that ran short of memory never does."""
+"""While waiting for the pool to back its next pages. One that ran short of memory never does."""
 
 
 class PinnedPool:
-    """The pinned part of one mapping. It grows from the start, and does not keep it alive."""
+    """Pins a `PoolMemory` from offset 0 upward, and holds only a weak reference to it."""
 
-    def __init__(self, driver: Driver, memory: PoolMemory, paced: bool) -> None:
+    def __init__(self, driver: Driver, memory: PoolMemory, paced: bool, warns: bool = True) -> None:
         self._driver = driver
+        self._log_level = logging.WARNING if warns else logging.DEBUG
         self._paced = paced
         self._memory = weakref.ref(memory)
         self._size_bytes = memory.size_bytes
-        self._device_addresses = np.zeros(-(-memory.size_bytes // PIN_BYTES), np.int64)
+        self._offsets = range(0, memory.size_bytes, PIN_BYTES)
+        self._device_addresses = np.zeros(len(self._offsets), np.int64)
         self.pinned_bytes = 0
         self._settled, self._dropped = threading.Event(), threading.Event()
         weakref.finalize(memory, self._dropped.set).atexit = False
         self.thread = threading.Thread(
-            target=self._live, args=(memory.address, memory.view), name="kvplug-pin", daemon=True
+            target=self._run, args=(memory.address, memory.view), name="kvplug-pin", daemon=True
         )
         self.thread.start()
 
@@ -55,12 +57,13 @@ class PinnedPool:
         """For offsets below `pinned_bytes`."""
         return self._device_addresses[offsets_bytes // PIN_BYTES] + offsets_bytes % PIN_BYTES
 
-    def _live(self, address: int, view: memoryview) -> None:
-        """`view` keeps the address mapped to the end, so a new pool cannot inherit a stale pin."""
+    def _run(self, address: int, view: memoryview) -> None:
+        """`view` keeps the memory mapped until it is unpinned, so its address cannot be reused."""
         try:
             self._pin_all(address)
         except Exception as error:
-            logger.warning(
+            logger.log(
+                self._log_level,
                 "Only %s of the pool's %s could be pinned, so copies to and from the rest go "
                 "through a staging buffer, and are slower: %s",
                 format_size(self.pinned_bytes),
@@ -69,17 +72,17 @@ class PinnedPool:
             )
         self._settled.set()
         self._dropped.wait()
-        with suppress(OSError), self._driver.current():  # The device is lost, and its pins with it.
-            for offset in range(0, self.pinned_bytes, PIN_BYTES):
+        with suppress(OSError), self._driver.current():  # A lost device has no pins to release.
+            for offset in range(0, self.pinned_bytes, self._offsets.step):
                 started = time.monotonic()
                 self._driver.unpin(address + offset)
                 self._pause(started)
 
     def _pin_all(self, address: int) -> None:
         with self._driver.current():
-            for index, offset in enumerate(range(0, self._size_bytes, PIN_BYTES)):
-                stop = min(offset + PIN_BYTES, self._size_bytes)
-                if not self._wait_until_allocated(stop):
+            for index, offset in enumerate(self._offsets):
+                stop = min(offset + self._offsets.step, self._size_bytes)
+                if not self._wait_until_backed(stop):
                     return
                 started = time.monotonic()
                 if (spare_bytes := self._driver.spare_bytes()) < MIN_SPARE_BYTES:
@@ -88,7 +91,7 @@ class PinnedPool:
                 self.pinned_bytes = stop
                 self._pause(started)
 
-    def _wait_until_allocated(self, size_bytes: int) -> bool:
+    def _wait_until_backed(self, size_bytes: int) -> bool:
         """A pin would fault the pages in itself, before the pool has checked that they fit."""
         deadline = time.monotonic() + _GIVE_UP_S
         while (memory := self._memory()) is not None and time.monotonic() < deadline:
@@ -101,19 +104,3 @@ class PinnedPool:
     def _pause(self, started: float) -> None:
         if self._paced:
             time.sleep(_PAUSE_RATIO * (time.monotonic() - started))
-
-
-class PinnedBuffer:
-    """Host memory of our own, pinned whole for as long as this object lives."""
-
-    def __init__(self, driver: Driver, size_bytes: int) -> None:
-        memory = backed_memory(size_bytes)
-        self.address, self.size_bytes = memory.address, size_bytes
-        self.words = np.frombuffer(memory.view, np.int64)
-        self.device_address = driver.pin(memory.address, size_bytes)
-        weakref.finalize(self, _unpin, driver, memory).atexit = False
-
-
-def _unpin(driver: Driver, memory: PoolMemory) -> None:
-    with suppress(OSError), driver.current():
-        driver.unpin(memory.address)

@@ -19,7 +19,7 @@ class Runs(NamedTuple):
 
 
 def mean_run_bytes(plan: StridedPlan) -> float:
-    """Cheap: it lists no runs."""
+    """Computed without listing the runs."""
     rows = plan.spans[:, 3].sum() / np.count_nonzero(_starts_a_run(plan))
     return float(rows * plan.lanes[:, 2].sum() / len(plan.lanes))
 

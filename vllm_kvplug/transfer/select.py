@@ -58,7 +58,9 @@ def driver_for(device: torch.device) -> Driver:
 def gpu_copier(driver: Driver, gpu_copy: GpuCopy = "auto") -> GpuCopier:
     """Try each method alone. `auto` goes on with one if the other fails."""
     copier = GpuCopier(driver)
-    methods = [gpu_copy] if gpu_copy != "auto" else ["dma", "kernel"][not driver.has_dma :]
+    copier.warns_of_staging = False  # The trial's memory is not the pool.
+    available = ["dma", "kernel"] if driver.has_dma else ["kernel"]
+    methods = available if gpu_copy == "auto" else [gpu_copy]
     faults: dict[str, Exception] = {}
     for method in methods:
         try:
@@ -76,6 +78,7 @@ def gpu_copier(driver: Driver, gpu_copy: GpuCopy = "auto") -> GpuCopier:
             "Only one way to copy works on %s, so some are slower: %s", driver.device, reasons
         )
     copier.use_dma = "dma" in methods and "dma" not in faults
+    copier.warns_of_staging = True
     return copier
 
 

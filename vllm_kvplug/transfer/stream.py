@@ -1,13 +1,14 @@
 """One side stream of a GPU, which copies between pages and pinned memory in bounded batches."""
 
+import ctypes
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
-from vllm_kvplug.transfer.driver import Driver, Kernel
-from vllm_kvplug.transfer.pins import PIN_BYTES, PinnedBuffer
+from vllm_kvplug.transfer.driver import Driver, Kernel, PinnedBuffer
+from vllm_kvplug.transfer.pins import PIN_BYTES
 from vllm_kvplug.transfer.plan import Table
 from vllm_kvplug.transfer.runs import run_batches
 from vllm_kvplug.transfer.strided import StridedPlan
@@ -27,12 +28,15 @@ class CopyStream:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._stream = driver.stream()
-        self.staging = PinnedBuffer(driver, PIN_BYTES)
-        """For memory that is not pinned. It holds the longest piece."""
+        self.staging = driver.allocate_pinned(PIN_BYTES)
+        """For pool memory that is not pinned. No piece is longer than this buffer."""
         self._drained = driver.event()
         self._device_tables = driver.allocate(TABLES_BYTES)
-        self._turns = itertools.cycle(
-            [(driver.event(), PinnedBuffer(driver, TABLES_BYTES)) for _ in range(BATCHES_IN_FLIGHT)]
+        self._ring = itertools.cycle(
+            [
+                (driver.event(), driver.allocate_pinned(TABLES_BYTES))
+                for _ in range(BATCHES_IN_FLIGHT)
+            ]
         )
 
     @contextmanager
@@ -41,7 +45,8 @@ class CopyStream:
         with self._driver.current():
             if after is not None:
                 self._driver.wait_on_stream(self._stream, after.cuda_event)  # type: ignore[attr-defined]
-                # Copies queued behind a stuck step could run at any time after this process dies.
+                # Queue nothing yet: behind a stuck step, copies could land after this process has
+                # died and the pool has reused its slots.
                 self.drain()
             try:
                 yield
@@ -69,13 +74,13 @@ class CopyStream:
     @contextmanager
     def _batch(self) -> Iterator[PinnedBuffer]:
         """Wait for the oldest batch in flight, and take over its event and its table buffer."""
-        end, buffer = next(self._turns)
+        end, buffer = next(self._ring)
         self._driver.wait(end)
         yield buffer
         self._driver.record(end, self._stream)
 
     def _upload(self, tables: tuple[Table, ...], buffer: PinnedBuffer) -> None:
         """In stream order, so earlier launches have finished with the tables that this replaces."""
-        words = buffer.words[: sum(table.size for table in tables)]
-        np.concatenate(tables, axis=None, out=words)
+        words = np.concatenate(tables, axis=None)
+        ctypes.memmove(buffer.address, words.ctypes.data, words.nbytes)
         self._driver.upload(self._stream, self._device_tables, buffer.address, words.nbytes)

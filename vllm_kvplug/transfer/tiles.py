@@ -17,9 +17,9 @@ TILE_CELLS = 64
 CELL_BYTES = {16: 512, 1: 32}
 """By alignment. Real caches are aligned to 16 bytes, and anything else is copied byte by byte."""
 TABLES_BYTES = 1 << 20
-"""The most that one upload holds: 32,768 spans, less the lanes and pieces."""
+"""Per upload: room for about 32,000 spans."""
 _MAX_PIECE_CELLS = 1 << 30
-"""The kernel counts them in 32 bits, which divide much faster."""
+"""The kernel numbers cells in 32 bits, since 64-bit division is slow on a GPU."""
 
 
 class Launch(NamedTuple):
@@ -70,7 +70,7 @@ class KernelPlan:
         self.fits = tables_bytes <= TABLES_BYTES and cells.max() < _MAX_PIECE_CELLS
 
     def launches(self, address: int, is_store: bool, max_bytes: int) -> Iterator[Launch]:
-        """For the tables at `address`. The bound is on tiles, so it holds for time as well."""
+        """For tables that were uploaded to `address`. Empty cells count toward `max_bytes`."""
         lanes, spans, pieces = self.tables
         tiles, step = int(self._stop_tiles[-1]), max_bytes // (TILE_CELLS * CELL_BYTES[16]) or 1
         for first in range(0, tiles, step):
@@ -88,7 +88,7 @@ class KernelPlan:
 
 
 def kernel_plans(plan: StridedPlan) -> Iterator[KernelPlan]:
-    """One for nearly any plan. A longer one is halved until its parts fit."""
+    """Usually one. A plan whose tables exceed one upload is halved until its parts fit."""
     whole = KernelPlan(plan)
     if whole.fits:
         yield whole
