@@ -23,6 +23,7 @@ TITLES = {
     "copy_host_time": "Host time of a GPU copy",
     "scheduler": "Time in vLLM's scheduler",
     "pool": "The pool's index and memory",
+    "restart": "The pause of a restart",
     "disk_tier": "The disk tier",
     "tier_load": "A tier under load",
     "tcp_tier": "A peer over TCP",

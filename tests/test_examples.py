@@ -26,6 +26,7 @@ def test_the_service_runs_the_example_config_in_its_runtime_folder():
     unit.read(EXAMPLES / "kvplug.service")
     config = Path(options_of(shlex.split(unit["Service"]["ExecStart"]))["config"])
     settings = Settings.parse({"config": EXAMPLES / config.name})
+    assert options_of(shlex.split(unit["Service"]["ExecReload"]))["config"] == str(config)
     assert settings.socket.parent == Path("/run", unit["Service"]["RuntimeDirectory"])
 
 

@@ -2,8 +2,8 @@
 
 A process that is killed hides its leaks, so there are two pools and two kinds of client. The
 steady pool and the first client are at most frozen, and are watched for growth. The other pool is
-killed, and its clients race to start it again. The steady pool has a disk tier if LMCache is
-installed, and is the other pool's peer.
+restarted, resized and killed, and its clients race to start it again. The steady pool has a disk
+tier if LMCache is installed, and is the other pool's peer.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -31,6 +32,8 @@ from vllm_kvplug.rpc.endpoint import log_path
 
 CLIENTS = 4
 POOL_SIZE = "12MiB"
+RESIZES = ("2MiB", "5MiB", "12MiB", "24MiB")
+MISHAPS = (None, None, None, "client", "client", "pool")
 DEADLINE_S = 1.0
 HANG_S = 60.0
 _fork = multiprocessing.get_context("fork")
@@ -59,6 +62,7 @@ class Soak:
         pool_kills = kills // 3
         events = [self.kill_pool] * pool_kills + [self.kill_client] * (kills - pool_kills)
         events += [self.freeze] * (kills // 6)
+        events += [self.restart] * (kills // 6)
         self.rng.shuffle(events)
         times = sorted(self.rng.uniform(0, seconds) for _ in events)
         for at, event in [*zip(times, events, strict=True), (seconds, self._await_hits)]:
@@ -76,11 +80,11 @@ class Soak:
         os.kill(self._unlucky_pid(), signal.SIGKILL)
         self.counts["pool_kills"] += 1
 
-    def kill_client(self):
+    def kill_client(self, counted_as="client_kills"):
         number = self.rng.randrange(1, CLIENTS)
         self.clients[number].kill()
         self.clients[number].join()
-        self.counts["client_kills"] += 1
+        self.counts[counted_as] += 1
         self.counts["client_kills_with_slots_held"] += self.tallies[number].holds_slots
         self.tallies[number].holds_slots = False
         self.clients[number] = self._start_client(self.tallies[number])
@@ -94,6 +98,31 @@ class Soak:
         finally:
             os.kill(pid, signal.SIGCONT)
         self.counts["freezes"] += 1
+
+    def restart(self):
+        """Often with a resize, and sometimes with a client or the old pool killed in the middle."""
+        self._await_hits()
+        old_pid, size = self._unlucky_pid(), self.rng.choice([None, *RESIZES])
+        command = [*KVPLUG, "restart", "--json", "--socket", self.unlucky.socket]
+        command += ["--pool-size", size] if size else []
+        log, mishap = log_path(self.unlucky.socket), self.rng.choice(MISHAPS)
+        restarts = log.read_text().count("restarting")
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+            self._wait(lambda: log.read_text().count("restarting") > restarts, "no restart began")
+            time.sleep(self.rng.uniform(0, 0.6))
+            if mishap == "client":
+                self.kill_client("client_kills_in_restarts")
+            elif mishap == "pool":
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(old_pid, signal.SIGKILL)
+            self._wait(lambda: process.poll() is not None, "a restart hangs")
+            printed, said = process.communicate()
+        if process.returncode and mishap != "pool":
+            raise Failure(f"a restart failed: {said.decode()}")
+        if not process.returncode:
+            self.counts["restarts"] += 1
+            self.counts["resizes"] += bool(size)
+            self.counts["entries_kept_by_restarts"] += json.loads(printed)["entries"]
 
     def end_clients(self):
         while self.clients:

@@ -12,6 +12,8 @@ def test_a_minute_of_kills_gives_no_wrong_byte_no_hang_and_no_growth():
     assert report["failures"] == []
     assert (report["pool_kills"], report["client_kills"]) == (10, 20)
     assert report["client_kills_with_slots_held"]
+    assert report["resizes"]
+    assert report["entries_kept_by_restarts"]
     assert report["tier_hits"]
     assert report["faults"]
 

@@ -100,6 +100,10 @@ class PoolProcess:
                 return
         raise RuntimeError(f"the pool did not start:\n{self.log}")
 
+    def wait(self):
+        """The exit status of the process that was started."""
+        return self._process.wait(60)
+
     def kill(self):
         if self._process is not None:
             self._process.kill()

@@ -46,7 +46,7 @@ def doctor(
     Example: kvplug doctor --config /etc/kvplug.toml
     """
     if round_trip:
-        report_round_trip(*read_given().storage)
+        report_round_trip(*Settings.parse(read_given()).storage)
     flags = {"pool_size": pool_size, "storage": storage or None, "listen": listen}
     settings = Settings.parse(flags | {"socket": socket, "config": config})
     if gpu:

@@ -13,6 +13,7 @@ from vllm_kvplug.cli.flags import flags
 from vllm_kvplug.cli.models import models
 from vllm_kvplug.cli.plan import plan
 from vllm_kvplug.cli.replay import replay
+from vllm_kvplug.cli.restart import restart
 from vllm_kvplug.cli.serve import serve
 from vllm_kvplug.cli.stats import stats
 from vllm_kvplug.cli.stop import stop
@@ -23,6 +24,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 bench = typer.Typer(no_args_is_help=True, help="Measure this host.\n\nExample: kvplug bench copy")
 app.command()(serve)
 app.command()(stats)
+app.command()(restart)
 app.command()(stop)
 app.command()(doctor)
 app.command()(flags)

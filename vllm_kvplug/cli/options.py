@@ -15,6 +15,9 @@ PoolSize = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="Pool size, as in 64GiB. Default: 25% of free memory."),
 ]
+NewPoolSize = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Resize the pool, and keep what fits.")
+]
 ChunkTokens = Annotated[
     str | None,
     typer.Option(metavar="N", help="Tokens per chunk. Default: the model config's, or about 256."),
@@ -25,4 +28,5 @@ Storage = Annotated[
 Listen = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Where the pool serves its peers.")
 ]
+Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -7,13 +7,17 @@ import signal
 import time
 from pathlib import Path
 
-from vllm_kvplug.client.connection import NoPool, PoolConnection
-from vllm_kvplug.errors import PoolError
-from vllm_kvplug.rpc.protocol import Hello, Report, Stats, Stop
+from vllm_kvplug.client.connection import NoPool, PoolConnection, WrongVersion
+from vllm_kvplug.client.launch import TIER_VARIABLES, pool_command
+from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.errors import ConfigError, PoolError
+from vllm_kvplug.rpc.protocol import Hello, NotRestarted, Report, Restart, Restarted, Stats, Stop
 from vllm_kvplug.shm.linux import pidfd_open
 from vllm_kvplug.shm.stats import PoolStats
 
 _TIMEOUT_S = 10.0
+_RESTART_TIMEOUT_S = 3600.0
+"""The pool limits each step itself. Some take minutes on a large pool."""
 
 
 def read_stats(path: Path, timeout_s: float = _TIMEOUT_S) -> PoolStats:
@@ -27,6 +31,34 @@ def read_stats(path: Path, timeout_s: float = _TIMEOUT_S) -> PoolStats:
             f"the pool (pid {connection.pool_pid}) does not answer; `kvplug stop` ends it"
         )
     return report.stats
+
+
+def restart_pool(settings: Settings, overrides: dict[str, object]) -> Restarted:
+    """Have the pool on `settings.socket` hand itself to this release, or to `pool_command`."""
+    environment = {name: v for name, v in os.environ.items() if name.startswith(TIER_VARIABLES)}
+    connection = PoolConnection(settings.socket, Hello(None))
+    try:
+        reply = None
+        if connection.wait(connection.greeting, _TIMEOUT_S):
+            request = Restart(pool_command(settings), overrides, environment)
+            reply = connection.wait(connection.send(request), _RESTART_TIMEOUT_S)
+    except PoolError:
+        if isinstance(connection.error, WrongVersion):
+            raise PoolError(
+                "the pool is from a release that cannot hand its memory to this one. "
+                "End it with `kvplug stop`, and start it again"
+            ) from None
+        raise
+    finally:
+        connection.close("done")
+    if isinstance(reply, NotRestarted):
+        kind = ConfigError if reply.is_config_error else PoolError
+        raise kind(f"not restarted, and the old pool goes on: {reply.reason}")
+    if not isinstance(reply, Restarted):
+        raise PoolError(
+            f"the pool (pid {connection.pool_pid}) does not answer; `kvplug stop` ends it"
+        )
+    return reply
 
 
 def stop_pool(path: Path, timeout_s: float = _TIMEOUT_S) -> bool:

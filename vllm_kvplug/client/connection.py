@@ -165,9 +165,12 @@ class PoolConnection:
         if isinstance(reply, Refused) and (request_id == 0 or self.welcome is None):
             raise PoolError(f"the pool refused the connection: {reply.reason}")
         if isinstance(reply, Welcome):
-            self.welcome = reply
+            is_first, self.welcome = self.welcome is None, reply
             if self._fds:
-                self.memory = share_memory(self._fds.pop())
+                self.memory = share_memory(self._fds.pop(0), reply.size_bytes, reply.resizes)
+            if not is_first:
+                return
+            if self.memory:
                 _unmap_at_hang_up(self, self._socket.dup())
         if request_id not in self._pending:
             raise PoolError("the pool answered a request that was never sent")

@@ -16,10 +16,12 @@ _launching = threading.Lock()
 
 # An engine's environment preloads allocators, binds threads and holds secrets. The pool gets only
 # what it and its tiers read.
+TIER_VARIABLES = (
+    *("KVPLUG_", "AWS_", "REDIS", "LMCACHE_", "MOONCAKE_", "MC_", "SLIME_", "AZURE_", "GOOGLE_"),
+)
 _INHERITED = (
     *("PATH", "HOME", "USER", "LANG", "LC_", "TZ", "TMPDIR", "XDG_", "LD_LIBRARY_PATH"),
-    *("KVPLUG_", "AWS_", "REDIS", "LMCACHE_", "MOONCAKE_", "MC_", "SLIME_", "DO_NOT_TRACK"),
-    *("AZURE_", "GOOGLE_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
+    *("DO_NOT_TRACK", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", *TIER_VARIABLES),
 )
 
 
@@ -46,9 +48,8 @@ def run_as_pool(
     settings: Settings, arguments: list[str], given: object, timeout_s: float
 ) -> subprocess.CompletedProcess[str]:
     """Run the pool's own `kvplug`, in the pool's environment, and pass it `given` as JSON."""
-    other = settings.pool_command
-    command = [other] if other else [sys.executable, "-m", "vllm_kvplug"]
-    inherited = _INHERITED if other else (*_INHERITED, "PYTHONPATH")
+    command = pool_command(settings)
+    inherited = _INHERITED if settings.pool_command else (*_INHERITED, "PYTHONPATH")
     try:
         # Settings go through a pipe, since anyone can read a process's arguments.
         return subprocess.run(
@@ -63,6 +64,11 @@ def run_as_pool(
         )
     except OSError as error:
         raise ConfigError(f"pool_command: cannot run {command[0]!r}: {error.strerror}") from None
+
+
+def pool_command(settings: Settings) -> list[str]:
+    other = settings.pool_command
+    return [other] if other else [sys.executable, "-P", "-m", "vllm_kvplug"]
 
 
 def last_error(stderr: str) -> str:

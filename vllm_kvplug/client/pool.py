@@ -203,4 +203,4 @@ class PoolClient:
         )
         if differences and message not in _warned:
             _warned.add(message)
-            logger.warning("kvplug: %s; to apply this engine's settings, `kvplug stop` it", message)
+            logger.warning("kvplug: %s; `kvplug restart` can change its settings", message)

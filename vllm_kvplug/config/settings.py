@@ -71,6 +71,15 @@ class Settings(Struct, frozen=True):
         return f"Settings({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
+def overriding(given: Mapping[str, object]) -> dict[str, object]:
+    """What to lay over earlier settings, so that `given` and then its `config` file win."""
+    values = {name: value for name, value in given.items() if value is not None}
+    if "config" not in values:
+        return values
+    path = _parse_value("config", values["config"])
+    return dict.fromkeys(_parse_file(path)) | values | {"config": str(path.absolute())}
+
+
 def vllm_transfer_config(settings: Mapping[str, object]) -> dict[str, object]:
     """The `--kv-transfer-config` that starts the connector with `settings`."""
     extra = {"kv_connector_extra_config": settings} if settings else {}

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from typing import Any, cast
 
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.config.toml_file import MAX_CONFIG_BYTES
@@ -17,17 +18,17 @@ IDLE_EXIT_S = 15 * 60
 _MAX_LOG_BYTES = 8 << 20
 
 
-def read_given() -> Settings:
+def read_given() -> dict[str, Any]:
     """The settings that `run_as_pool` passed to this process."""
     try:
-        return Settings.parse(json.loads(sys.stdin.buffer.read(2 * MAX_CONFIG_BYTES)))
+        return cast(dict[str, Any], json.loads(sys.stdin.buffer.read(2 * MAX_CONFIG_BYTES)))
     except ValueError:
         raise ConfigError("the settings that were passed are not JSON, or are too long") from None
 
 
-def serve_detached(serve: Callable[[Settings, Callable[[], None]], None]) -> None:
-    """Leave the engine's process tree, all of which vLLM kills, and `serve(settings, on_ready)`."""
-    settings = read_given()
+def serve_detached(serve: Callable[[dict[str, Any], Callable[[], None]], None]) -> None:
+    """Leave the engine's process tree, all of which vLLM kills, and `serve(given, on_ready)`."""
+    settings = Settings.parse(given := read_given())
     log = open_private(log_path(settings.socket), os.O_WRONLY | os.O_APPEND)
     if os.fstat(log).st_size > _MAX_LOG_BYTES:
         os.ftruncate(log, 0)
@@ -49,7 +50,7 @@ def serve_detached(serve: Callable[[Settings, Callable[[], None]], None]) -> Non
             engine.write(text)
 
     try:
-        serve(settings, lambda: tell(READY))
+        serve(given, lambda: tell(READY))
     except AlreadyServing:
         tell(READY)
     except KVPlugError as error:

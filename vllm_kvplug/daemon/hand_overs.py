@@ -50,12 +50,17 @@ class HandOverLeases:
             self.open(request.key)
         return Done()
 
-    def open(self, key: Key) -> None:
+    def describe(self) -> list[tuple[Key, int, float]]:
+        """For a restart: each lease's key, its readers, and the seconds that it has left."""
+        now = self._loop.time()
+        return [(key, each.readers, each.expiry.when() - now) for key, each in self._leases.items()]
+
+    def open(self, key: Key, seconds: float = HAND_OVER_LEASE_S) -> None:
         """Hold this entry from now, or from when its store ends."""
         if key not in self._leases and len(self._leases) >= limits.MAX_LEASES:
             self._pool.counters.hand_overs_over_budget += 1
             return
-        expiry = self._loop.call_later(HAND_OVER_LEASE_S, self._expire, key)
+        expiry = self._loop.call_later(seconds, self._expire, key)
         if lease := self._leases.get(key):
             lease.expiry.cancel()
             lease.expiry, lease.readers = expiry, lease.readers + 1

@@ -42,7 +42,7 @@ class RequestHandler:
         self.leases: dict[int, Lease] = {}
         self.closed = self.is_private = False
         self._pool = pool
-        self._changes: ChangeLog | None = None
+        self.changes: ChangeLog | None = None
 
     def handle(self, request: Request) -> Reply:
         """Answers from memory. A request that is refused changes nothing."""
@@ -68,15 +68,15 @@ class RequestHandler:
 
     def release_pins(self) -> None:
         """Safe under a reader, which trusts its bytes only once its `Release` is answered."""
-        for lease_id in [each for each, lease in self.leases.items() if not lease.writes]:
+        for lease_id in [each for each, lease in self.leases.items() if not lease.is_reservation]:
             self.leases.pop(lease_id).release()
 
     def close(self) -> None:
         """End every lease. Nothing may touch their slots afterwards."""
         if not self.closed:
             self.closed = True
-            if self._changes:
-                self._changes.close()
+            if self.changes:
+                self.changes.close()
             while self.leases:
                 self.leases.popitem()[1].release()
             self.session.close()
@@ -107,8 +107,8 @@ class RequestHandler:
                     self._pool.counters.add_outcome(outcome)
                 return Done()
             case Watch(continues):
-                self._changes = self._changes or ChangeLog(self._pool, self.session.tree, continues)
-                return Changes(*self._changes.take())
+                self.changes = self.changes or ChangeLog(self._pool, self.session.tree, continues)
+                return Changes(*self.changes.take())
         raise PoolError(f"{type(request).__name__} is not a request for a session")
 
     def _check_lease(self, request: Reserve | Pin) -> None:
@@ -133,7 +133,7 @@ class RequestHandler:
             raise PoolError("this connection holds no such lease")
         if isinstance(request, Release):
             lease.release()
-        elif lease.writes:
+        elif lease.is_reservation:
             lease.commit()
         else:
             raise PoolError("a pin is released, not committed")

@@ -8,7 +8,10 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from typing import TypeVar, cast
+
+from msgspec.structs import replace
 
 from vllm_kvplug.daemon import limits
 from vllm_kvplug.daemon.hand_overs import HandOverLeases
@@ -29,6 +32,7 @@ from vllm_kvplug.rpc.protocol import (
     Reply,
     Report,
     Request,
+    Restart,
     Stats,
     Stop,
     Welcome,
@@ -56,7 +60,7 @@ class Server:
         listener: socket.socket,
         pool: Pool,
         memory: PoolMemory,
-        storage_digest: bytes,
+        welcome: Welcome,
         hand_overs: HandOverLeases,
         tiers: TierManager | None = None,
         idle_exit_s: float | None = None,
@@ -64,9 +68,11 @@ class Server:
         self.pool, self.memory, self.tiers = pool, memory, tiers
         self.hand_overs = hand_overs
         self.arrivals = tiers.arrivals if tiers else Arrivals(pool, [], Loader(pool, []))
-        self.welcome = Welcome(memory.size_bytes, storage_digest)
+        self.welcome = welcome
+        self.on_restart: Callable[[Restart, Callable[[Reply], None]], None]
         self.stopping = asyncio.Event()
-        self._connections: dict[Connection, asyncio.Task[None]] = {}
+        self.connections: dict[Connection, asyncio.Task[None]] = {}
+        """A lost one stays until its leases have ended."""
         self._latencies: defaultdict[str, Latency] = defaultdict(Latency)
         self._started_at = time.monotonic()
         self._idle_exit_s = idle_exit_s
@@ -79,8 +85,8 @@ class Server:
         stats = self.pool.stats()
         stats.pid = os.getpid()
         stats.uptime_seconds = time.monotonic() - self._started_at
-        stats.clients = sum(connection.handler is not None for connection in self._connections)
-        stats.private_engines = sum(c.handler.is_private for c in self._connections if c.handler)
+        stats.clients = len(self._handlers())
+        stats.private_engines = sum(handler.is_private for handler in self._handlers())
         stats.hand_over_leases = len(self.hand_overs)
         stats.latencies = dict(self._latencies)
         stats.tiers = self.tiers.stats() if self.tiers else {}
@@ -96,14 +102,22 @@ class Server:
         """A pool that an engine started exits once it has had no client for a while."""
         if self._idle_timer:
             self._idle_timer.cancel()
-        if self._idle_exit_s and not any(connection.handler for connection in self._connections):
+        if self._idle_exit_s and not self._handlers():
             loop = asyncio.get_running_loop()
             self._idle_timer = loop.call_later(self._idle_exit_s, self.stopping.set)
 
     def close(self) -> None:
         """Stop serving. Leases are left as they are, since their clients may still be copying."""
-        for task in (self._accepting, *self._connections.values()):
+        for task in (self._accepting, *self.connections.values()):
             task.cancel()
+
+    def admit(self, connection: "Connection") -> None:
+        self.connections[connection] = spawn(self._serve(connection))
+        if connection.handler:
+            self.restart_idle_timer()
+
+    def _handlers(self) -> list[RequestHandler]:
+        return [each.handler for each in self.connections if each.handler and not each.is_lost]
 
     async def _accept(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -117,17 +131,17 @@ class Server:
             connection = Connection(self, connected)
             if peer_credentials(connected).uid != os.geteuid():
                 connection.turn_away("the pool belongs to another user")
-            elif len(self._connections) >= limits.MAX_CONNECTIONS:
+            elif len(self.connections) >= limits.MAX_CONNECTIONS:
                 connection.turn_away(f"it has its limit of {limits.MAX_CONNECTIONS:,} connections")
             else:
-                self._connections[connection] = spawn(self._serve(connection))
+                self.admit(connection)
 
     async def _serve(self, connection: "Connection") -> None:
         await connection.serve()
-        del self._connections[connection]
         if connection.handler:
             self.restart_idle_timer()
         await connection.end_leases()
+        del self.connections[connection]
 
 
 class Connection(asyncio.Protocol):
@@ -135,28 +149,57 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, server: Server, connected: socket.socket) -> None:
         self.handler: RequestHandler | None = None
-        self._server, self._socket = server, connected
-        self._hello: Hello | None = None
-        self._lifeline = Lifeline([])
-        self._received = bytearray()
+        self._server, self.socket = server, connected
+        self.hello: Hello | None = None
+        self.lifeline = Lifeline([])
+        self.received = bytearray()
         self._lost = asyncio.Event()
         self._out_of_sync = False
-        self._waiting_queries = 0
+        self._waiting: dict[object, tuple[int, TierQuery, float]] = {}
+        """The queries that are waiting for a tier, each with its request id and its deadline."""
+
+    @property
+    def is_lost(self) -> bool:
+        return self._lost.is_set()
+
+    @property
+    def has_unsent_replies(self) -> bool:
+        return hasattr(self, "_transport") and self._transport.get_write_buffer_size() > 0
+
+    def unanswered(self) -> bytes:
+        """The requests that were read and have no reply yet, for a successor to answer."""
+        now = time.monotonic()
+        frames = (
+            _REQUESTS.encode(replace(query, wait_s=max(due_at - now, 0.0)), request_id)
+            for request_id, query, due_at in self._waiting.values()
+        )
+        return b"".join([*frames, self.received])
+
+    def send_new_mapping(self) -> None:
+        """Before a successor's first reply. A client that cannot be told has to connect again."""
+        if self.hello and self.hello.wants_memory and not self.is_lost and not self._welcome(0):
+            with contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)
+            self._lost.set()
 
     def turn_away(self, reason: str) -> None:
-        with self._socket, contextlib.suppress(OSError):
-            self._socket.send(_REPLIES.encode(Refused(reason)))
+        with self.socket, contextlib.suppress(OSError):
+            self.socket.send(_REPLIES.encode(Refused(reason)))
 
     async def serve(self) -> None:
         """Until the client hangs up. Transports drop descriptors, so the first read is our own."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._socket, readable.set)
-        await readable.wait()
-        loop.remove_reader(self._socket)
-        with contextlib.suppress(OSError):  # The transport will find the connection lost.
-            data, self._lifeline.fds = receive_with_fds(self._socket)
-            self._received += data
-        transport, _ = await loop.connect_accepted_socket(lambda: self, self._socket)
+        if self.is_lost:  # A restart has brought only its leases.
+            self.socket.close()
+            return
+        if not (self.hello or self.received):
+            loop.add_reader(self.socket, readable.set)
+            await readable.wait()
+            loop.remove_reader(self.socket)
+            with contextlib.suppress(OSError):  # The transport will find the connection lost.
+                data, self.lifeline.fds = receive_with_fds(self.socket)
+                self.received += data
+        transport, _ = await loop.connect_accepted_socket(lambda: self, self.socket)
         try:
             await self._lost.wait()
         finally:
@@ -165,10 +208,10 @@ class Connection(asyncio.Protocol):
     async def end_leases(self) -> None:
         if self.handler:
             self.handler.release_pins()
-            if self.handler.leases and self._hello and self._hello.wants_memory:
-                await self._lifeline.writes_ended()
+            if self.handler.leases and self.hello and self.hello.wants_memory:
+                await self.lifeline.writes_ended()
             self.handler.close()
-        self._lifeline.close()
+        self.lifeline.close()
 
     # asyncio calls these.
 
@@ -180,9 +223,9 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._out_of_sync:
             return
-        self._received += data
+        self.received += data
         try:
-            while self._transport.is_reading() and (frame := _REQUESTS.take(self._received)):
+            while self._transport.is_reading() and (frame := _REQUESTS.take(self.received)):
                 with self._refusing_on_failure(frame[0]):
                     self._handle(frame[0], decode(frame[1], Request))
         except FrameError as error:  # After a bad header, the next frame cannot be found.
@@ -204,7 +247,7 @@ class Connection(asyncio.Protocol):
 
     def _handle(self, request_id: int, request: Request) -> None:
         server, started_at = self._server, time.perf_counter()
-        if isinstance(request, Hello) == bool(self._hello):
+        if isinstance(request, Hello) == bool(self.hello):
             raise PoolError("a connection starts with one Hello")
         if isinstance(request, Hello):
             self._greet(request_id, request)
@@ -213,6 +256,8 @@ class Connection(asyncio.Protocol):
         elif isinstance(request, Stop):
             self._send(request_id, Done())
             server.stopping.set()
+        elif isinstance(request, Restart):
+            server.on_restart(request, partial(self._send, request_id))
         elif self.handler is None:
             raise PoolError("this connection has no scope")
         elif isinstance(request, HandOverRequest):
@@ -230,10 +275,16 @@ class Connection(asyncio.Protocol):
         if hello.scope is not None:
             self.handler = RequestHandler(server.pool, hello.scope)
             server.restart_idle_timer()
-        self._hello = hello
-        fds = [server.memory.fd] if hello.wants_memory else []
+        self.hello = hello
+        self._welcome(request_id)
+
+    def _welcome(self, request_id: int) -> bool:
+        """Not through the transport, which cannot send descriptors. Whether it was sent."""
+        frame = _REPLIES.encode(self._server.welcome, request_id)
+        fds = [self._server.memory.fd] if self.hello and self.hello.wants_memory else []
         with contextlib.suppress(OSError):
-            socket.send_fds(self._socket, [_REPLIES.encode(server.welcome, request_id)], fds)
+            return socket.send_fds(self.socket, [frame], fds) == len(frame)
+        return False
 
     def _answer_later(
         self,
@@ -247,13 +298,12 @@ class Connection(asyncio.Protocol):
             with self._refusing_on_failure(request_id):
                 self._send(request_id, await answer(handler.scope, query))
                 self._server.count_answer(query, started_at)
-            self._waiting_queries -= 1
+            del self._waiting[asyncio.current_task()]
 
-        if self._waiting_queries >= limits.MAX_WAITING_REQUESTS:
-            raise PoolError(f"{self._waiting_queries:,} lookups are waiting: that is the limit")
+        if len(self._waiting) >= limits.MAX_WAITING_REQUESTS:
+            raise PoolError(f"{len(self._waiting):,} lookups are waiting: that is the limit")
         handler.check(query)
-        self._waiting_queries += 1
-        spawn(reply())
+        self._waiting[spawn(reply())] = request_id, query, time.monotonic() + query.wait_s
 
     @contextlib.contextmanager
     def _refusing_on_failure(self, request_id: int) -> Iterator[None]:

@@ -6,65 +6,99 @@ import gc
 import logging
 import resource
 import signal
-import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.daemon.backing import Backing
 from vllm_kvplug.daemon.hand_overs import HandOverLeases
 from vllm_kvplug.daemon.headroom import available_bytes, choose_pool_bytes
 from vllm_kvplug.daemon.limits import MAX_CONNECTIONS
+from vllm_kvplug.daemon.ports import Opener, Ports
+from vllm_kvplug.daemon.restart import stand_in
+from vllm_kvplug.daemon.restart.origin import Origin
+from vllm_kvplug.daemon.restart.predecessor import Predecessor
+from vllm_kvplug.daemon.restart.successor import Successor
 from vllm_kvplug.daemon.server import Server
 from vllm_kvplug.daemon.socket_files import claim
-from vllm_kvplug.rpc.protocol import storage_digest
-from vllm_kvplug.shm.memory import create_memory, populate_in_background
+from vllm_kvplug.rpc.protocol import Welcome, storage_digest
+from vllm_kvplug.shm.memory import PoolMemory, create_memory, populate_in_background
 from vllm_kvplug.shm.pool import Pool
+from vllm_kvplug.shm.stats import PoolStats
 from vllm_kvplug.sizes import format_size
-from vllm_kvplug.storage.manager import open_tiers
+from vllm_kvplug.storage.backends import open_tier
+from vllm_kvplug.storage.manager import join_tiers, usable_bytes
 from vllm_kvplug.storage.peer.source import serve_peers
 
 logger = logging.getLogger(__name__)
 
 
 def run_pool(
-    settings: Settings, on_ready: Callable[[Server], None], idle_exit_s: float | None = None
+    given: dict[str, Any], on_ready: Callable[[Server], None], idle_exit_s: float | None = None
 ) -> None:
-    """Serve until stopped. Whatever is wrong with `settings` is raised before `on_ready`."""
+    """Serve until stopped. Whatever is wrong with the `given` settings is raised before `on_ready`.
+
+    `idle_exit_s` is for a pool that an engine started, and that nothing else will ever stop.
+    """
+    settings = Settings.parse(given)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with claim(settings.socket) as listener:
-        asyncio.run(_serve(settings, listener, on_ready, idle_exit_s))
+    with claim(settings.socket) as claimed:
+        is_watched = idle_exit_s is None
+        pid_fd = stand_in.new_pid_file() if is_watched else None
+        origin = Origin(given, claimed, idle_exit_s, pid_fd, is_watched)
+        memory = create_memory(choose_pool_bytes(settings.pool_size, available_bytes()))
+        asyncio.run(_serve(settings, origin, memory, on_ready))
+
+
+def run_successor(link_fd: int) -> None:
+    """Take over from the pool at the other end of this socket, and serve until stopped."""
+    successor = Successor(link_fd)
+    with successor.exiting_on_failure():
+        settings = Settings.parse(successor.origin.given)
+        memory = successor.map_memory(settings.pool_size)
+    with contextlib.closing(successor.origin.claim):
+        asyncio.run(_serve(settings, successor.origin, memory, lambda _: None, successor))
 
 
 async def _serve(
     settings: Settings,
-    listener: socket.socket,
+    origin: Origin,
+    memory: PoolMemory,
     on_ready: Callable[[Server], None],
-    idle_exit_s: float | None,
+    successor: Successor | None = None,
 ) -> None:
-    loop = asyncio.get_running_loop()
-    memory = create_memory(choose_pool_bytes(settings.pool_size, available_bytes()))
-    backing = Backing(memory, settings.huge_pages, settings.numa_nodes)
-    pool = Pool(memory.size_bytes)
+    loop, listener = asyncio.get_running_loop(), origin.claim.listener
     async with contextlib.AsyncExitStack() as stack:
-        tiers = None
-        if settings.storage:
-            tiers = await stack.enter_async_context(open_tiers(settings.storage, pool, memory))
-            populate_in_background(memory)
-        hand_overs = HandOverLeases(pool, tiers, has_listener=bool(settings.listen))
-        if settings.listen:
-            peers = serve_peers(pool, memory, settings.listen, hand_overs.end)
-            await stack.enter_async_context(peers)
-        listener.listen(MAX_CONNECTIONS)
-        server = Server(
-            listener, pool, memory, storage_digest(settings.storage), hand_overs, tiers, idle_exit_s
-        )
-        stack.callback(server.close)
-        if settings.metrics:
-            from vllm_kvplug.daemon.metrics import serve_metrics
-
-            await stack.enter_async_context(serve_metrics(settings.metrics, server.stats))
+        with successor.exiting_on_failure() if successor else contextlib.nullcontext():
+            backing = Backing(memory, settings.huge_pages, settings.numa_nodes)
+            pool = Pool(memory.size_bytes)
+            closers = stack.enter_context(contextlib.ExitStack())
+            opened = [
+                closers.enter_context(contextlib.closing(open_tier(spec, memory)))
+                for spec in settings.storage
+            ]
+            if successor:
+                successor.wait_until_vacated(usable_bytes(memory.size_bytes, bool(opened)))
+            tiers = None
+            if opened:
+                tiers = await stack.enter_async_context(join_tiers(pool, memory, opened))
+                populate_in_background(memory)
+            hand_overs = HandOverLeases(pool, tiers, has_listener=bool(settings.listen))
+            ports = Ports(_tcp_servers(settings, pool, memory, hand_overs, lambda: server.stats()))
+            stack.push_async_callback(ports.close)
+            await ports.open()
+            resizes = successor.resizes if successor else 0
+            welcome = Welcome(memory.size_bytes, storage_digest(settings.storage), resizes)
+            server = Server(listener, pool, memory, welcome, hand_overs, tiers, origin.idle_exit_s)
+            stack.callback(server.close)
+            inheriting = successor.take_over(server) if successor else None
+        listener.listen(MAX_CONNECTIONS)  # This also sets the pid that new clients see.
+        predecessor = Predecessor(origin, server, ports, closers.close, inheriting)
+        server.on_restart = predecessor.start
+        stack.callback(predecessor.cancel)
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(stop_signal, server.stopping.set)
 
@@ -77,3 +111,18 @@ async def _serve(
         logger.info("serving %s on %s", format_size(memory.size_bytes), settings.socket)
         await server.stopping.wait()
         logger.info("stopping")
+
+
+def _tcp_servers(
+    settings: Settings,
+    pool: Pool,
+    memory: PoolMemory,
+    hand_overs: HandOverLeases,
+    read_stats: Callable[[], PoolStats],
+) -> Iterator[Opener]:
+    if settings.listen:
+        yield partial(serve_peers, pool, memory, settings.listen, hand_overs.end)
+    if settings.metrics:
+        from vllm_kvplug.daemon.metrics import serve_metrics
+
+        yield partial(serve_metrics, settings.metrics, read_stats)

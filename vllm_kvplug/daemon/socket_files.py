@@ -19,6 +19,25 @@ class AlreadyServing(ConfigError):
     """Another pool answers on the socket."""
 
 
+class Claim:
+    """A socket bound to `path`, and the lock that keeps other pools off it."""
+
+    def __init__(self, path: Path, listener: socket.socket, lock: int) -> None:
+        self.path, self.listener, self.lock = path, listener, lock
+        self._bound = path.lstat()
+
+    def sign(self) -> None:
+        """Put this process's pid in the lock, for the message of whoever cannot take it."""
+        with contextlib.suppress(OSError):  # A full disk.
+            os.pwrite(self.lock, f"{os.getpid():<16}".encode(), 0)
+
+    def close(self) -> None:
+        # The folder may have been wiped since, and a later pool's socket be there.
+        with contextlib.suppress(OSError):
+            if os.path.samestat(self.path.lstat(), self._bound):
+                self.path.unlink()
+
+
 def open_private(path: Path, flags: int = os.O_WRONLY) -> int:
     """Open or create a file that nobody else can have put there, in a private folder if new."""
     try:
@@ -32,8 +51,8 @@ def open_private(path: Path, flags: int = os.O_WRONLY) -> int:
 
 
 @contextlib.contextmanager
-def claim(path: Path) -> Iterator[socket.socket]:
-    """A socket bound to `path`, not yet listening. Of racing claims, exactly one succeeds."""
+def claim(path: Path) -> Iterator[Claim]:
+    """Its socket is not yet listening. Of racing claims, exactly one succeeds."""
     with contextlib.ExitStack() as stack:
         lock = open_private(Path(f"{path}.lock"), os.O_RDWR)
         stack.callback(os.close, lock)
@@ -44,23 +63,17 @@ def claim(path: Path) -> Iterator[socket.socket]:
             path.unlink(missing_ok=True)
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(str(path))
-            stack.callback(_unlink_if_same, path, path.lstat())
+            claimed = stack.enter_context(contextlib.closing(Claim(path, listener, lock)))
+            claimed.sign()
             path.chmod(0o600)
         except OSError as error:
             raise ConfigError(f"cannot serve on {str(path)!r}: {error.strerror}") from None
-        yield listener
+        yield claimed
 
 
 def _check_owner(path: Path, uid: int) -> None:
     if uid != os.geteuid():
         raise ConfigError(f"{str(path)!r} belongs to another user: choose another `socket`")
-
-
-def _unlink_if_same(path: Path, bound: os.stat_result) -> None:
-    """The folder may have been wiped since, and a later pool's socket be there."""
-    with contextlib.suppress(OSError):
-        if os.path.samestat(path.lstat(), bound):
-            path.unlink()
 
 
 def _take_lock(lock: int, path: Path) -> None:
@@ -77,7 +90,5 @@ def _take_lock(lock: int, path: Path) -> None:
                 ) from None
             time.sleep(0.05)
         else:
-            with contextlib.suppress(OSError):  # A full disk.
-                os.pwrite(lock, f"{os.getpid():<16}".encode(), 0)
             return
     raise AlreadyServing(f"a pool already serves {str(path)!r}; `kvplug stop` ends it")

@@ -37,7 +37,7 @@ def check_running_pool(settings: Settings, stats: PoolStats) -> Iterator[Finding
     # A pool with tiers keeps one page for itself.
     if settings.pool_size and abs(settings.pool_size - stats.size_bytes) >= 2 * PAGE_BYTES:
         sizes = f"{format_size(stats.size_bytes)}, not {format_size(settings.pool_size)}"
-        fix = "Restart it. If it has this size again, memory ran short: see its log."
+        fix = "Run `kvplug restart --pool-size`. If the size stays, memory ran short: see its log."
         yield warning("pool", f"the running pool has {sizes}", fix)
     if settings.storage and len(settings.storage) != len(stats.tiers):
         counts = f"{len(stats.tiers)} tiers, not {len(settings.storage)}"

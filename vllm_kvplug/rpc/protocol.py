@@ -2,11 +2,11 @@
 
 A connection serves one `Scope`, and `parts` are indices into that scope's parts. A lease ends with
 its connection, except that a reservation lasts while its client may still write: see `lifeline`.
-To extend a message without a new version, append a field with a default.
+The next release's pool must serve this release's engines: docs/formats.md says what may change.
 """
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from blake3 import blake3
@@ -152,11 +152,15 @@ class Hello(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """The reply to `Hello`. The memfd comes with it, if it was wanted."""
+    """The reply to `Hello`. The memfd comes with it, if it was wanted.
+
+    It comes again, unasked, when a restart has resized the pool. Later slots lie in that mapping.
+    """
 
     size_bytes: int
     storage_digest: bytes
     """Tells whether two `storage` settings are equal, and nothing else about them."""
+    resizes: int = 0
 
 
 class Stats(Message, frozen=True):
@@ -169,6 +173,33 @@ class Report(Message, frozen=True):
 
 class Stop(Message, frozen=True):
     """Make the pool exit. The reply is `Done`."""
+
+
+class Restart(Message, frozen=True):
+    """Hand the pool to a new process of the `kvplug` that `command` runs."""
+
+    command: Annotated[list[str], Meta(min_length=1)]
+    settings: dict[str, Any]
+    """As a user typed them. They override those that the pool was given."""
+    environment: dict[str, str]
+    """The pool's own variables override these."""
+
+
+class Restarted(Message, frozen=True):
+    """The reply to `Restart`. The field names are those of `kvplug restart --json`."""
+
+    pid: int
+    version: str
+    size_bytes: int
+    entries: int
+    pause_seconds: float
+
+
+class NotRestarted(Message, frozen=True):
+    """The other reply to `Restart`. The old process goes on serving."""
+
+    reason: str
+    is_config_error: bool = False
 
 
 class Refused(Message, frozen=True):
@@ -191,8 +222,20 @@ Request = (
     | Hello
     | Stats
     | Stop
+    | Restart
 )
-Reply = Answer | Granted | Missing | Done | Changes | Welcome | Report | Refused
+Reply = (
+    Answer
+    | Granted
+    | Missing
+    | Done
+    | Changes
+    | Welcome
+    | Report
+    | Refused
+    | Restarted
+    | NotRestarted
+)
 
 
 def storage_digest(storage: object) -> bytes:

@@ -1,6 +1,7 @@
 """Hands out the pool's pages. It deals in offsets and never touches the memory."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable
 from itertools import pairwise
 
 from vllm_kvplug.shm.memory import PAGE_BYTES, SEGMENT_BYTES
@@ -16,6 +17,8 @@ class Allocator:
 
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes = self.free_bytes = size_bytes - size_bytes % PAGE_BYTES
+        self.limit_bytes = self.size_bytes
+        """No page from this offset on is handed out. `size_bytes` counts those still in use."""
         self._holes: list[tuple[int, int]] = []  # (length, start), sorted
         self._stop_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
@@ -49,11 +52,31 @@ class Allocator:
             header = 0
         return tuple(extents)
 
+    def claim(self, slots: Iterable[Extents]) -> None:
+        """Take the very pages that another allocator gave these slots. They must all be free."""
+        spans = sorted((_pages_of(extent) for slot in slots for extent in slot), reverse=True)
+        while spans and self._unopened and self._unopened[-1][0] < spans[0][1]:
+            self._add_hole(*self._unopened.pop())
+        # From the top down, so that what is left of a hole keeps its start.
+        holes = sorted(self._stop_of) if spans else []
+        for start, stop in spans:
+            hole_start = holes[bisect_right(holes, start) - 1] if holes else 0
+            hole_stop = self._stop_of.get(hole_start, 0)
+            if not hole_start <= start < stop <= hole_stop:
+                raise ValueError(f"the pages from {start:,} to {stop:,} are not free")
+            self._remove_hole(hole_start, hole_stop)
+            for rest in ((hole_start, start), (stop, hole_stop)):
+                if rest[0] < rest[1]:
+                    self._add_hole(*rest)
+            self.free_bytes -= stop - start
+
     def free(self, extents: Extents) -> None:
         for extent in extents:
-            start = extent.offset_bytes - extent.offset_bytes % PAGE_BYTES
-            stop = extent.offset_bytes + extent.length_bytes
-            stop += -stop % PAGE_BYTES
+            start, stop = _pages_of(extent)
+            if stop > self.limit_bytes:
+                self.size_bytes -= stop - max(start, self.limit_bytes)
+                if start >= (stop := self.limit_bytes):
+                    continue
             self.free_bytes += stop - start
             if start % SEGMENT_BYTES and (before := self._start_of.get(start)) is not None:
                 self._remove_hole(before, start)
@@ -64,9 +87,12 @@ class Allocator:
             self._add_hole(start, stop)
 
     def retire(self, offset_bytes: int) -> None:
-        """Shrink the pool by the free pages from `offset_bytes` on."""
-        while self._unopened:
-            self._add_hole(*self._unopened.pop())
+        """Give up the pages from `offset_bytes` on: the free ones now, the others once freed."""
+        self.limit_bytes = min(self.limit_bytes, offset_bytes)
+        for start, stop in self._unopened:
+            self.size_bytes -= max(stop - max(start, offset_bytes), 0)
+            self.free_bytes -= max(stop - max(start, offset_bytes), 0)
+        self._unopened = [(a, min(b, offset_bytes)) for a, b in self._unopened if a < offset_bytes]
         for start, stop in list(self._stop_of.items()):
             if stop > offset_bytes:
                 self._remove_hole(start, stop)
@@ -83,6 +109,11 @@ class Allocator:
     def _remove_hole(self, start: int, stop: int) -> None:
         del self._holes[bisect_left(self._holes, (stop - start, start))]
         del self._stop_of[start], self._start_of[stop]
+
+
+def _pages_of(extent: Extent) -> tuple[int, int]:
+    start, stop = extent.offset_bytes, extent.offset_bytes + extent.length_bytes
+    return start - start % PAGE_BYTES, stop + -stop % PAGE_BYTES
 
 
 def _segments(start: int, stop: int) -> list[tuple[int, int]]:

@@ -1,10 +1,19 @@
 """Records which of a scope's entries were stored and evicted, for an engine's KV events."""
 
+from msgspec import Struct
+
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.shm.index import Entry, Tree
 from vllm_kvplug.shm.pool import Pool
 
 MAX_WATCHED_CHANGES = 1 << 16
+
+
+class Unreported(Struct):
+    """What a log holds, for a restart to carry."""
+
+    changes: dict[Key, tuple[bool, bool]]
+    overflowed: bool
 
 
 class ChangeLog:
@@ -29,6 +38,12 @@ class ChangeLog:
         chunks = keys(is_point=False, came=True), keys(is_point=False, came=False)
         points = keys(is_point=True, came=True), keys(is_point=True, came=False)
         return *chunks, overflowed, *points
+
+    def unreported(self) -> Unreported:
+        return Unreported(self._changes, self._overflowed)
+
+    def resume(self, unreported: Unreported) -> None:
+        self._changes, self._overflowed = unreported.changes, unreported.overflowed
 
     def close(self) -> None:
         self._pool.on_resident.remove(self._came)

@@ -6,9 +6,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.shm.index import Entry
-from vllm_kvplug.shm.reuse import TICKS_PER_TURNOVER, Cohort, Curve, Ghosts
+from vllm_kvplug.shm.reuse import TICKS_PER_TURNOVER, Cohort, Curve, Evidence, Ghosts
 
 MAX_USES = 2
 """Chunks fall into three classes: never reused, reused once, and reused more often."""
@@ -96,6 +98,25 @@ Bucket = tuple[Curve, float]
 """Leaves with the same reuse curve and attention share. Among them, the oldest is evicted first."""
 
 
+class Standing(Struct, frozen=True, array_like=True, gc=False):
+    """What `HitDensity` knows of one entry."""
+
+    priority: float
+    tick: int
+    uses: int
+    kind: PointKind | None
+    """Of a resume point that has not hit yet."""
+
+
+class Learned(Struct):
+    """What `HitDensity` knows of the workload, apart from its ghosts."""
+
+    now: int
+    clock: int
+    chunks: list[Evidence]
+    points: list[tuple[PointKind | None, int, Evidence]]
+
+
 class HitDensity(Policy):
     """Evicts the leaf that is expected to save the least prefill per byte and tick.
 
@@ -176,6 +197,34 @@ class HitDensity(Policy):
             if not heap:
                 del self._buckets[bucket]
 
+    def standing(self, entry: Entry) -> Standing:
+        assert entry.cohort is not None
+        curve, kind = entry.cohort.curve, entry.point.kind if entry.point else None
+        is_unhit = kind is not None and curve is self._point_curves.get((kind, curve.uses))
+        return Standing(entry.priority, entry.cohort.tick, curve.uses, kind if is_unhit else None)
+
+    def adopt(self, entry: Entry, standing: Standing) -> None:
+        """In place of `add`, for an entry that a restart brings in."""
+        uses = standing.uses
+        curve = self._curve_of(standing.kind, uses) if entry.point else self._chunk_curves[uses]
+        entry.priority, entry.cohort = standing.priority, curve.join(standing.tick)
+        self._entries += 1
+
+    def learned(self) -> Learned:
+        chunks = [curve.evidence() for curve in self._chunk_curves]
+        points = [(*name, curve.evidence()) for name, curve in self._point_curves.items()]
+        return Learned(self._now, next(self._clock), chunks, points)
+
+    def resume(self, learned: Learned) -> None:
+        """Call after the last `adopt`."""
+        self._now = learned.now
+        # Past this policy's own stamps too, which must stay unique within a bucket.
+        self._clock = itertools.count(max(learned.clock, next(self._clock)))
+        for curve, evidence in zip(self._chunk_curves, learned.chunks, strict=True):
+            curve.resume(evidence)
+        for kind, uses, evidence in learned.points:
+            self._curve_of(kind, uses).resume(evidence)
+
     def _is_next_orphan(self, entry: Entry) -> bool:
         return bool(self._orphans) and self._orphans[-1] == (entry.priority, entry)
 
@@ -206,7 +255,9 @@ class HitDensity(Policy):
 
     def _point_curve(self, point: Entry, kind: PointKind | None) -> Curve:
         chunk = point.parent.cohort if point.parent is not None else None
-        uses = chunk.curve.uses if chunk is not None else 0
+        return self._curve_of(kind, chunk.curve.uses if chunk is not None else 0)
+
+    def _curve_of(self, kind: PointKind | None, uses: int) -> Curve:
         if (kind, uses) not in self._point_curves:
             self._point_curves[kind, uses] = Curve(uses, prior=self._chunk_curves[uses])
         return self._point_curves[kind, uses]

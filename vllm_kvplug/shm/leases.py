@@ -19,9 +19,10 @@ class Lease:
         self.points: list[Slot] = []
         self.writes: list[tuple[Entry, int]] = []
         """The entries being written, each with a bit for every part that is reserved."""
+        self.is_reservation = False
+        self.held: list[Entry] = []
+        self.pinned_slots = 0
         self._pool = pool
-        self._held: list[Entry] = []
-        self._pinned_slots = 0
 
     @classmethod
     def pin(cls, pool: Pool, entries: Iterable[Entry], slots: int) -> Self:
@@ -29,17 +30,19 @@ class Lease:
         lease = cls(pool)
         for entry in entries:
             lease.hold(entry)
-        lease._pinned_slots = slots
+        lease.pinned_slots = slots
         pool.pinned_slots += slots
         return lease
 
     def hold(self, entry: Entry) -> Entry:
         self._pool.hold(entry)
-        self._held.append(entry)
+        self._pool.quarantine.leases.add(self)
+        self.held.append(entry)
         return entry
 
     def claim(self, entry: Entry, part_bits: int) -> None:
         """Reserve parts of a held entry that nobody has committed or reserved."""
+        self.is_reservation = True
         entry.writing |= part_bits
         self.writes.append((entry, part_bits))
         self._pool.reserved_slots += part_bits.bit_count()
@@ -61,7 +64,8 @@ class Lease:
                 pool.doom(entry)
             else:
                 pool.commit(entry, part_bits)
-        pool.pinned_slots -= self._pinned_slots
-        self._pinned_slots = 0
-        while self._held:
-            pool.release(self._held.pop())
+        pool.pinned_slots -= self.pinned_slots
+        self.pinned_slots = 0
+        while self.held:
+            pool.release(self.held.pop())
+        pool.quarantine.end(self)

@@ -15,6 +15,8 @@ _SYS_MBIND = {"x86_64": 237, "aarch64": 235}.get(platform.machine(), -1)
 _SYS_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}.get(platform.machine(), -1)
 _MPOL_DEFAULT, _MPOL_INTERLEAVE = 0, 3
 _MAP_FIXED = 0x10
+_FALLOC_FL_KEEP_SIZE_AND_PUNCH_HOLE = 0x3
+_PR_SET_CHILD_SUBREAPER = 36
 MAX_NUMA_NODES = 1024
 
 MADV_POPULATE_WRITE = 23
@@ -32,6 +34,18 @@ def sealed_memfd(name: str, size_bytes: int) -> int:
     os.ftruncate(fd, size_bytes)
     fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SEAL_AND_SHRINK)
     return fd
+
+
+def free_pages_from(fd: int, offset_bytes: int) -> None:
+    """Give a file's pages back to the host, and keep its size. They then read as zeros."""
+    if (length := os.fstat(fd).st_size - offset_bytes) > 0:
+        span = ctypes.c_long(offset_bytes), ctypes.c_long(length)
+        _checked(_libc.fallocate(fd, _FALLOC_FL_KEEP_SIZE_AND_PUNCH_HOLE, *span))
+
+
+def become_subreaper() -> None:
+    """From now on, this process becomes the parent of its orphaned descendants."""
+    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))))
 
 
 def eventfd() -> int:

@@ -23,9 +23,10 @@ _POPULATE_STEP_BYTES = 4 << 20
 class PoolMemory:
     """Maps the memfd `fd`, and owns it. The mapping lasts as long as this object or a view."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, size_bytes: int | None = None) -> None:
+        """By default all of it. The file of a pool that has shrunk is longer than the pool."""
         self._file = os.fdopen(fd, "r+b", buffering=0)
-        self.size_bytes = os.fstat(fd).st_size
+        self.size_bytes = size_bytes or os.fstat(fd).st_size
         self.view, self.address = _map_aligned(fd, self.size_bytes)
 
     def __del__(self) -> None:
@@ -68,15 +69,18 @@ _mapped: weakref.WeakValueDictionary[tuple[int, int], PoolMemory] = weakref.Weak
 _mapping = threading.Lock()
 
 
-def share_memory(fd: int) -> PoolMemory:
-    """This process's one mapping of the memfd. Takes over `fd`."""
-    status = os.fstat(fd)
-    identity = status.st_ino, status.st_size  # A restart may have grown it.
+def share_memory(fd: int, size_bytes: int, resizes: int) -> PoolMemory:
+    """This process's one mapping of the memfd. Takes over `fd`.
+
+    Every resize gets a new mapping, even at an earlier size. A pool that shrinks and grows again
+    has new pages, while a GPU that registered the earlier mapping would go on using the old ones.
+    """
+    identity = os.fstat(fd).st_ino, resizes
     with _mapping:
         if (memory := _mapped.get(identity)) is not None:
             os.close(fd)
             return memory
-        memory = _mapped[identity] = PoolMemory(fd)
+        memory = _mapped[identity] = PoolMemory(fd, size_bytes)
     populate_in_background(memory)
     return memory
 

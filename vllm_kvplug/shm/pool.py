@@ -7,7 +7,7 @@ Its users go through a `Session`, and hold entries with a `Lease`.
 import copy
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from vllm_kvplug.prefix.entries import MAX_KEYS, Point, Scope
 from vllm_kvplug.prefix.keys import Key
@@ -16,6 +16,7 @@ from vllm_kvplug.shm.clears import ClearLog
 from vllm_kvplug.shm.eviction import HitDensity, Policy
 from vllm_kvplug.shm.index import Entry, Tree, filled_bits
 from vllm_kvplug.shm.namespaces import Namespace, Namespaces
+from vllm_kvplug.shm.quarantine import Quarantine
 from vllm_kvplug.shm.quotas import Quotas
 from vllm_kvplug.shm.retention import Retention, Rules
 from vllm_kvplug.shm.slots import Extents, slot_bytes
@@ -35,6 +36,7 @@ class Pool:
     ) -> None:
         self.rules = rules = rules or Rules()
         self._allocator = Allocator(size_bytes)
+        self.quarantine = Quarantine(self._allocator)
         self.policy = policy or HitDensity(size_bytes)
         self.counters = Counters()
         self.trees: dict[Scope, Tree] = {}
@@ -43,6 +45,8 @@ class Pool:
         """Over all open leases: those of engines, peers and tiers."""
         self.on_resident: list[Callable[[Entry], None]] = []
         """Called with each entry that becomes resident. A listener may pin it."""
+        self.on_adopted: list[Callable[[Entry], None]] = []
+        """Called instead with each resident entry that a restart brings in."""
         self.on_evicted: list[Callable[[Entry], None]] = []
         """Called with each resident entry that is about to go. A listener must change nothing."""
         self.on_cleared: list[Callable[[list[Entry]], None]] = []
@@ -71,7 +75,7 @@ class Pool:
         return self._held_bytes
 
     def shrink_to(self, size_bytes: int) -> None:
-        """Stop using the free memory from this offset on."""
+        """Hand out no memory from this offset on. What lies there stays until it is freed."""
         self._allocator.retire(size_bytes)
 
     def resident_entries(self, key: Key) -> list[Entry]:
@@ -136,6 +140,35 @@ class Pool:
             self._now = now
         return self._now
 
+    # These are for a restart.
+
+    @property
+    def allocator(self) -> Allocator:
+        return self._allocator
+
+    def adopt(self, entry: Entry) -> None:
+        """Link an entry of another pool. The caller claims its slots and tells the policy."""
+        entry.tree.link(entry)
+        self._charge(entry, 1)
+        if not entry.size_bytes:
+            self._spare_empty_entries = max(self._spare_empty_entries - 1, 0)
+        if not entry.missing:
+            _count_position(entry)
+            _notify(self.on_adopted, entry)
+
+    def offer_leaves(self, entries: Sequence[Entry]) -> None:
+        """Make the leaves among adopted entries evictable."""
+        for entry in entries:
+            self._settle(entry)
+
+    def evict(self) -> bool:
+        """Evict the entry of least worth. False if all are held."""
+        return self._evict(may_evict_reused=True)
+
+    def spare_slot(self, payload_bytes: int) -> Extents | None:
+        """A slot that belongs to no entry yet. It evicts to make room."""
+        return self._allocate_in_fragments(payload_bytes, may_evict_reused=True)
+
     # The rest is for sessions and leases.
 
     def open_tree(self, scope: Scope) -> Tree:
@@ -195,9 +228,7 @@ class Pool:
             return
         entry.tree.incomplete.pop(entry, None)
         self.counters.stored_entries += 1
-        if entry.point and entry.parent is not None:
-            positions = entry.parent.positions = entry.parent.positions or {}
-            positions[entry.position] = positions.get(entry.position, 0) + 1
+        _count_position(entry)
         _notify(self.on_resident, entry)
 
     def hold(self, entry: Entry) -> None:
@@ -382,6 +413,12 @@ class Pool:
     def _drop_if_unused(self, tree: Tree) -> None:
         if not tree.sessions and not tree.entries:
             del self.trees[_identity(tree.scope)]
+
+
+def _count_position(entry: Entry) -> None:
+    if entry.point and entry.parent is not None:
+        positions = entry.parent.positions = entry.parent.positions or {}
+        positions[entry.position] = positions.get(entry.position, 0) + 1
 
 
 def _notify(listeners: list[Callable[[Entry], None]], entry: Entry) -> None:

@@ -44,6 +44,7 @@ class Retention:
         self._due_at = math.inf
         if self._ttl_s:
             pool.on_resident.append(self._track)
+            pool.on_adopted.append(self._track)
             pool.on_evicted.append(lambda entry: self._by_second[entry.stored_at].discard(entry))
 
     @property

@@ -37,6 +37,13 @@ class Cohort(Struct, eq=False, gc=False):
             self.curve.count_use(used_at - self.tick)
 
 
+class Evidence(Struct):
+    """What a curve has seen, by age bin."""
+
+    used: list[float]
+    watched_ticks: list[float]
+
+
 class Curve:
     """One class's uses per entry and tick, by the entry's age.
 
@@ -77,6 +84,13 @@ class Curve:
                 self._watched_ticks[(now - tick).bit_length() - 1] += cohort.members
             else:
                 del self._cohorts[tick]
+
+    def evidence(self) -> Evidence:
+        return Evidence(self._used, self._watched_ticks)
+
+    def resume(self, evidence: Evidence) -> None:
+        self._used, self._watched_ticks = evidence.used, evidence.watched_ticks
+        self._estimate()
 
     def _estimate(self) -> None:
         self._rates = []

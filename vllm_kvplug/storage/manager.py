@@ -5,11 +5,10 @@ All of it runs on the pool's thread, except the calls into a tier.
 
 import math
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing
 
 from msgspec.structs import asdict, replace
 
-from vllm_kvplug.config.urls import TierSpec
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.queries import (
@@ -30,7 +29,6 @@ from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.session import Session
 from vllm_kvplug.storage.arrivals import Arrivals
 from vllm_kvplug.storage.async_tier import AsyncTier
-from vllm_kvplug.storage.backends import open_tier
 from vllm_kvplug.storage.coalescer import ExistsCoalescer
 from vllm_kvplug.storage.loader import Loader
 from vllm_kvplug.storage.record import MAGIC
@@ -45,16 +43,19 @@ _LAST_WRITES_S = 6.0
 """Within the time that `kvplug stop` gives a pool."""
 
 
+def usable_bytes(size_bytes: int, has_tiers: bool) -> int:
+    """What is left for entries. Tiers write only from the pool's memory, so they take its end."""
+    return size_bytes - PAGE_BYTES * has_tiers
+
+
 @asynccontextmanager
-async def open_tiers(
-    specs: Sequence[TierSpec], pool: Pool, memory: PoolMemory
+async def join_tiers(
+    pool: Pool, memory: PoolMemory, tiers: Sequence[Tier]
 ) -> AsyncIterator["TierManager"]:
     """Join tiers to a pool that is still empty. On leaving, writes get a few seconds to drain."""
-    with ExitStack() as stack:
-        tiers = [stack.enter_context(closing(open_tier(spec, memory))) for spec in specs]
-        manager = TierManager(pool, memory, tiers)
-        yield manager
-        await manager.drain(_LAST_WRITES_S)
+    manager = TierManager(pool, memory, tiers)
+    yield manager
+    await manager.drain(_LAST_WRITES_S)
 
 
 class TierManager:
@@ -62,8 +63,7 @@ class TierManager:
         names = [tier.name for tier in tiers]
         for number, tier in enumerate(tiers, 1):
             tier.name += f"#{number}" if names.count(tier.name) > 1 else ""
-        # Tiers write only from the pool's memory, so its last page holds the content of a marker.
-        page = pool.size_bytes - PAGE_BYTES
+        page = usable_bytes(pool.size_bytes, has_tiers=True)  # It holds the content of a marker.
         pool.shrink_to(page)
         memory.view[page : page + len(MAGIC)] = MAGIC
         self._pool, pool.has_tiers = pool, True
@@ -103,6 +103,16 @@ class TierManager:
         for tier in self._tiers:
             if tier not in self._writers and tier.health.usable:
                 spawn(tier.end_hand_over(key))
+
+    def unwritten(self) -> list[Entry]:
+        """The entries that some tier has still to be given, parents first."""
+        return list(dict.fromkeys(e for writer in self._writers.values() for e in writer.unwritten))
+
+    def write(self, entries: Sequence[Entry]) -> None:
+        """Queue resident entries for every writable tier."""
+        for writer in self._writers.values():
+            for entry in entries:
+                writer.add(entry)
 
     async def drain(self, timeout_s: float) -> None:
         """Wait until each tier has been given all that is queued for it, or has failed."""

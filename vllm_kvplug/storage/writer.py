@@ -50,7 +50,7 @@ class Writer:
         self._seen: set[Entry] = set()
         self._seen_since = time.monotonic()
         self._refusals = Backoff()
-        pool.on_resident.append(self._add)
+        pool.on_resident.append(self.add)
         pool.on_evicted.append(self._drop)
 
     @property
@@ -60,7 +60,11 @@ class Writer:
     def is_pending(self, entry: Entry) -> bool:
         return entry in self._queue or entry in self._batch
 
-    def _add(self, entry: Entry) -> None:
+    @property
+    def unwritten(self) -> list[Entry]:
+        return [*self._batch, *self._queue]
+
+    def add(self, entry: Entry) -> None:
         if len(self._queue) >= MAX_QUEUED_ENTRIES:
             self._tier.stats.dropped_writes += 1
             return

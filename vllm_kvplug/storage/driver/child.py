@@ -19,8 +19,8 @@ _MESSAGE_S = 60.0
 
 
 class _Host:
-    def __init__(self, memory_fd: int) -> None:
-        self._memory = mmap.mmap(memory_fd, 0)
+    def __init__(self, memory_fd: int, size_bytes: int) -> None:
+        self._memory = mmap.mmap(memory_fd, size_bytes)
         self.service: Any = None
 
     def start(self, module: str, name: str, arguments: list[object]) -> None:
@@ -37,8 +37,8 @@ class _Host:
             channel.send(reply, deadline_in(_MESSAGE_S))
 
 
-def main(calls_fd: int, memory_fd: int) -> None:
-    host, calls = _Host(memory_fd), socket.socket(fileno=calls_fd)
+def main(calls_fd: int, memory_fd: int, size_bytes: int) -> None:
+    host, calls = _Host(memory_fd, size_bytes), socket.socket(fileno=calls_fd)
     while fds := socket.recv_fds(calls, 1, 1)[1]:
         channel = Channel(socket.socket(fileno=fds[0]))
         threading.Thread(target=host.answer, args=(channel,), daemon=True).start()

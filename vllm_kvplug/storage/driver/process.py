@@ -18,6 +18,7 @@ from typing import Any
 
 from vllm_kvplug.errors import ConfigError, KVPlugError, TierError
 from vllm_kvplug.rpc.blocking import Channel, deadline_in, seconds_until
+from vllm_kvplug.storage.tier import Memory
 
 EXIT_S = 5
 START_S = 600.0
@@ -27,15 +28,16 @@ START_S = 600.0
 class DriverProcess:
     """One child process. Its methods may be called from several threads at once."""
 
-    def __init__(self, name: str, memory_fd: int, environment: Mapping[str, str]) -> None:
+    def __init__(self, name: str, memory: Memory, environment: Mapping[str, str]) -> None:
         self._name = name
         # Each call travels on a socket of its own, which is handed over through this one.
         self._calls, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._calls.setblocking(False)
-        fds = (theirs.fileno(), memory_fd)
+        fds = (theirs.fileno(), memory.fd)
+        arguments = map(str, (*fds, memory.size_bytes))
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.child", *map(str, fds)],
+                [sys.executable, "-P", "-m", f"{__package__}.child", *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 env={**environment, **os.environ},
@@ -92,13 +94,13 @@ class Driver:
         self,
         name: str,
         service: type,
-        memory_fd: int,
+        memory: Memory,
         arguments: tuple[object, ...],
         environment: Mapping[str, str] | None = None,
     ) -> None:
         """Waits for the first start, and raises if it finds a `ConfigError`."""
         self._name = name
-        self._spawn = partial(DriverProcess, name, memory_fd, environment or {})
+        self._spawn = partial(DriverProcess, name, memory, environment or {})
         self._recipe = (service.__module__, service.__name__, arguments)
         self._lock = threading.Lock()
         self._closed = False

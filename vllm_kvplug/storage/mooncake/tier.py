@@ -98,7 +98,7 @@ class MooncakeTier(Tier):
 
         def start(service: type, last_argument: int) -> Driver:
             arguments = (servers, bool(options.etcd), options.host, devices, last_argument)
-            return Driver("Mooncake's client", service, memory.fd, arguments, environment)
+            return Driver("Mooncake's client", service, memory, arguments, environment)
 
         self._client = start(TransferClient, options.replicas)
         try:

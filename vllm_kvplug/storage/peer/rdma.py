@@ -20,7 +20,7 @@ _numbers = count()
 
 def start_driver(memory: Memory, options: Mapping[str, str]) -> Driver:
     device, port, link, _ = matching_ports(options)[0]
-    driver = Driver("the RDMA driver", Endpoints, memory.fd, (device, port, link))
+    driver = Driver("the RDMA driver", Endpoints, memory, (device, port, link))
     if driver.first_error:  # Starting involves no peer, so the fault is this host's.
         driver.close()
         raise ConfigError(f"cannot use the RDMA device {device}: {driver.first_error}")

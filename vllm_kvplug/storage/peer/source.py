@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from functools import cache
 from typing import TypeVar
 
@@ -28,11 +28,12 @@ async def serve_peers(
     listen: str,
     end_hand_over: Callable[[Key], None] = lambda _: None,
 ) -> AsyncIterator[Listener]:
-    listener = Listener(listen, PoolSource(pool, memory, end_hand_over))
-    try:
-        yield listener
-    finally:
-        await asyncio.to_thread(listener.close)  # Its threads need the loop to release their pins.
+    with closing(PoolSource(pool, memory, end_hand_over)) as source:
+        listener = Listener(listen, source)
+        try:
+            yield listener
+        finally:
+            await asyncio.to_thread(listener.close)  # Its threads need the loop to end their pins.
 
 
 class PoolSource:
@@ -46,8 +47,18 @@ class PoolSource:
         self._sealed_offsets: set[int] = set()
         self._markers = Counter[RecordId]()
         """How many resident points each marker leads to."""
-        pool.on_resident.append(lambda entry: self._markers.update(markers_leading_to(entry)))
+        for tree in pool.trees.values():
+            for entry in tree.entries.values():
+                if entry.point and not entry.missing:
+                    self._note(entry)
+        pool.on_resident.append(self._note)
+        pool.on_adopted.append(self._note)
         pool.on_evicted.append(self._forget)
+
+    def close(self) -> None:
+        self._pool.on_resident.remove(self._note)
+        self._pool.on_adopted.remove(self._note)
+        self._pool.on_evicted.remove(self._forget)
 
     def exists(self, ids: Sequence[RecordId]) -> list[bool]:
         labels_under = cache(self._labels_under)
@@ -88,6 +99,9 @@ class PoolSource:
             if part is not None and entry.slots and entry.slots[part]:
                 return entry, Record(id, record_extents(entry.slots[part]))
         return None
+
+    def _note(self, entry: Entry) -> None:
+        self._markers.update(markers_leading_to(entry))
 
     def _forget(self, entry: Entry) -> None:
         for marker in markers_leading_to(entry):
