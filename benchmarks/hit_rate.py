@@ -14,10 +14,10 @@ from benchmarks.markdown import markdown_table
 from benchmarks.spread import Spread
 from benchmarks.workloads import Workloads
 from vllm_kvplug.cli.replay_plot import draw
+from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.models.plan import DeploymentPlan
 from vllm_kvplug.models.policies import CachePolicy, Eviction, baselines
 from vllm_kvplug.models.replay import replay
-from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.models.trace import read_trace
 from vllm_kvplug.sizes import format_size
 

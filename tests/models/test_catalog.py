@@ -12,17 +12,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.model_configs import CONFIGS
+from tests.support.model_configs import CONFIGS, UNBUNDLED
 from tests.support.pools import KVPLUG
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.catalog import MAX_JSON_BYTES, match_bundled
 from vllm_kvplug.models.derive import derive
-from vllm_kvplug.models.sizing import EngineFlags, size_caches
+from vllm_kvplug.models.flags import EngineFlags
+from vllm_kvplug.models.sizing import size_caches
 
 K3_FLAGS = "--tp 8 --dcp 8 --kv-cache-dtype fp8"
 K3_SIZES = [12_288, 1536, 2_654_208, 56_171_520]
 LLAMA = CONFIGS["llama-3.1-8b"]
 OWN = 'layers = "A"\n[attention]\nkv_heads = 2\nhead_dim = 64\n'
+EXTRA = OWN + '[[extra]]\nname = "index"\nkind = "full"\nlayers = "X"\nrow_bytes = 8\n'
+FP8_SCHEME = {"num_bits": 8, "type": "float", "dynamic": False}
+MODELOPT = {
+    "producer": {"name": "modelopt"},
+    "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"},
+}
 
 
 def sizes(plan):
@@ -50,42 +57,51 @@ def test_a_name_an_id_a_folder_a_config_and_a_geometry_file_give_one_plan(kvplug
 
 
 @pytest.mark.slow
-def test_an_id_that_is_not_bundled_is_read_from_the_hub(tmp_path):
-    body = json.dumps(CONFIGS["kimi-k3"]).encode()
+def test_an_id_that_is_not_bundled_is_read_from_the_hub(tmp_path, pytestconfig):
+    files = {
+        "/org/tune/resolve/main/config.json": CONFIGS["kimi-k3"],
+        "/org/tune/resolve/main/hf_quant_config.json": MODELOPT,
+        "/org/plain/resolve/main/config.json": CONFIGS["kimi-k3"],
+    }
 
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            self.send_response(200 if self.path == "/org/tune/resolve/main/config.json" else 404)
+            body = json.dumps(files.get(self.path)).encode()
+            self.send_response(200 if self.path in files else 404)
+            if self.path.startswith("/org/plain/") and self.path not in files:
+                self.send_header("X-Error-Code", "EntryNotFound")
             self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", '"b"')
+            self.send_header("ETag", f'"{len(body)}"')
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
+            return body
 
         def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(body)
+            self.wfile.write(self.do_HEAD())
 
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {
             "PATH": os.environ["PATH"],
+            "PYTHONPATH": str(pytestconfig.rootpath),
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(tmp_path),
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }
-        found, absent = (
+        found, plain, absent = (
             subprocess.run(
-                [*KVPLUG, "plan", name, *K3_FLAGS.split(), "--json"],
+                [*KVPLUG, "plan", name, "--tp=8", "--dcp=8", "--json"],
                 env=env,
                 cwd=tmp_path,
                 capture_output=True,
                 text=True,
             )
-            for name in ("org/tune", "org/absent")
+            for name in ("org/tune", "org/plain", "org/absent")
         )
         hub.shutdown()
     plan = json.loads(found.stdout)
     assert (sizes(plan), served(plan)) == (K3_SIZES, "org/tune")
+    assert json.loads(plain.stdout)["kv_cache_dtype"] == "auto"
     assert absent.returncode == 2
     assert absent.stderr.startswith("kvplug: cannot get the config.json of org/absent")
 
@@ -108,10 +124,39 @@ def test_files_are_read_as_people_save_them(kvplug, save, encode):
         assert sizes(kvplug.json("plan", save(name, encode(text)), K3_FLAGS)) == K3_SIZES
 
 
-def test_a_quantized_checkpoint_decides_the_kv_dtype(kvplug, save):
-    quantized = {"quantization_config": {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}}
-    config = save("config.json", CONFIGS["nemotron-3-nano-30b"] | quantized)
-    assert kvplug.json("plan", config)["tokens_per_block"] == 4176
+@pytest.mark.parametrize(
+    ("inside", "beside", "dtype"),
+    [
+        ({"quant_method": "compressed-tensors", "kv_cache_scheme": FP8_SCHEME}, None, "fp8"),
+        ({"quant_method": "modelopt", "kv_cache_scheme": FP8_SCHEME}, None, "fp8"),
+        (None, MODELOPT, "fp8"),
+        ({"quant_method": "fp8"}, MODELOPT, "auto"),
+        (None, MODELOPT | {"producer": {}}, "auto"),
+        (None, MODELOPT | {"quantization": {"kv_cache_quant_algo": None}}, "auto"),
+        (None, MODELOPT | {"quantization": {"kv_cache_quant_algo": "INT8"}}, "auto"),
+    ],
+)
+def test_a_quantized_checkpoint_decides_the_kv_dtype(kvplug, save, inside, beside, dtype):
+    config = CONFIGS["nemotron-3-nano-30b"] | {"quantization_config": inside}
+    folder = save("model/config.json", config).parent
+    if beside:
+        save("model/hf_quant_config.json", beside)
+    for model in (folder, folder / "config.json"):
+        plan = kvplug.json("plan", model)
+        assert plan["kv_cache_dtype"] == dtype
+        assert plan["tokens_per_block"] == {"auto": 2096, "fp8": 4176}[dtype]
+    assert kvplug.json("plan", folder, "--kv-cache-dtype bfloat16")["tokens_per_block"] == 2096
+
+
+def test_a_damaged_hf_quant_config_is_named(kvplug, save):
+    save("model/config.json", LLAMA)
+    save("model/hf_quant_config.json", "{")
+    assert "hf_quant_config.json' is not valid JSON" in kvplug.refusal("plan model")
+
+
+def test_a_config_on_its_own_names_no_checkpoint(kvplug, save):
+    """Mixtral has the caches of Llama-3.1-8B."""
+    assert served(kvplug.json("plan", save("a.json", LLAMA | {"model_type": "mixtral"}))) == "MODEL"
 
 
 def test_a_model_with_no_attention_has_only_states(kvplug, save):
@@ -125,7 +170,11 @@ def test_a_model_with_no_attention_has_only_states(kvplug, save):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("config.json", LLAMA | {"model_type": "novel"}, "unknown: nothing is known"),
+        (
+            "config.json",
+            LLAMA | {"model_type": "novel", "ssm_size": 16},
+            "its 'ssm_size' is not that of plain",
+        ),
         ("config.json", LLAMA | {"num_hidden_layers": None}, "no num_hidden_layers"),
         ("config.json", LLAMA | {"num_hidden_layers": 10**12}, "more than 1,024 layers"),
         ("config.json", LLAMA | {"layer_types": ["chunked_attention"]}, "'chunked_attention'"),
@@ -140,6 +189,10 @@ def test_a_model_with_no_attention_has_only_states(kvplug, save):
         ("mine.toml", OWN.replace('"A"', '"AX"'), "a letter for each layer"),
         ("mine.toml", OWN.replace("64", "0"), "attention.head_dim"),
         ("mine.toml", OWN + '[state]\nfamily = "KDA"', "use one of gdn, kda, mamba2"),
+        ("mine.toml", EXTRA.replace('"X"', '"X-"'), "for each of the model's 1 layers"),
+        ("mine.toml", EXTRA.replace('"full"', '"Full"'), "use one of full, window, replayed"),
+        ("mine.toml", EXTRA.replace('"index"', '"attention"'), "a `name` of its own"),
+        ("hf_quant_config.json", MODELOPT, "has no model_type"),
         ("mine.toml", "chunk_tokens = 0\n" + OWN, "chunk_tokens=256 works"),
     ],
 )
@@ -164,10 +217,10 @@ JUNK = st.recursive(
 
 
 @pytest.mark.slow
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(sorted(CONFIGS)), st.data())
-def test_a_damaged_config_is_sized_or_refused(name, data):
-    config = CONFIGS[name].get("text_config", CONFIGS[name])
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from([*CONFIGS.values(), *UNBUNDLED.values()]), st.data())
+def test_a_damaged_config_is_sized_or_refused(whole, data):
+    config = whole.get("text_config", whole)
     keys = [*config, "layer_types", "quantization_config", "text_config"]
     model = derive(config | {data.draw(st.sampled_from(keys)): data.draw(JUNK)})
     try:

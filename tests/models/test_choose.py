@@ -7,7 +7,7 @@ from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.models.catalog import bundled_text
 from vllm_kvplug.models.choose import choose_geometry
-from vllm_kvplug.models.sizing import EngineFlags
+from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 
 _, K3_FILE = bundled_text("kimi-k3")
@@ -96,3 +96,32 @@ def test_a_right_file_fits_each_block_that_an_engine_may_choose(save, block, eng
     config = CONFIGS["qwen3.5-27b"]
     geometry = choose_geometry(hybrid(block), config, settings, engine and EngineFlags(**engine))
     assert geometry.groups == hybrid(block)
+
+
+@pytest.mark.parametrize(
+    ("block", "flags"),
+    [(2096, {}), (2112, {}), (1072, {"mamba_ssm_cache_dtype": "float16"})],
+    ids=["0.32", "0.35", "16-bit state"],
+)
+def test_a_mamba2_file_fits_both_releases_and_the_states_dtype(save, block, flags):
+    text = bundled_text("nemotron-3-nano-30b")[1]
+    settings = Settings.parse({"geometry": save("mine.toml", text)})
+    config = CONFIGS["nemotron-3-nano-30b"]
+    geometry = choose_geometry(hybrid(block), config, settings, EngineFlags(**flags))
+    assert geometry.groups == hybrid(block)
+
+
+@pytest.mark.parametrize(
+    ("config", "text"),
+    [
+        (CONFIGS["deepseek-v4-flash"], 'unknown = "packed by the backend"'),
+        (CONFIGS["glm-5.2"], 'layers = "A"\nrepeat = 78\n[mla]\ndim = 576\nindexer_bytes = 36'),
+        (CONFIGS["minimax-m3"], bundled_text("llama-3.1-8b")[1]),
+        (CONFIGS["qwen3-vl-8b"] | {"text_config": None}, bundled_text("llama-3.1-8b")[1]),
+        (CONFIGS["llama-3.1-70b"] | {"model_type": "novel"}, bundled_text("llama-3.1-8b")[1]),
+    ],
+    ids=["unknown", "shared indexers", "indexer beside heads", "underived", "general rule"],
+)
+def test_a_first_release_file_that_could_only_approximate_still_starts(save, config, text):
+    settings = Settings.parse({"geometry": save("mine.toml", "chunk_tokens = 512\n" + text)})
+    assert choose_geometry([FullAttention(64)], config, settings, EngineFlags()).chunk_tokens == 512

@@ -14,7 +14,7 @@ from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.models.catalog import bundled
 from vllm_kvplug.models.choose import choose_geometry
-from vllm_kvplug.models.sizing import EngineFlags
+from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 
 FP8 = "--kv-cache-dtype fp8"
@@ -29,6 +29,7 @@ BLOCKS = [
     ("qwen3-next-80b", "--tp 2", 544),
     ("qwen3.5-27b", "", 784),
     ("qwen3.5-27b", f"{FP8} --speculative-tokens 2", 1600),
+    ("qwen3.5-27b", "--mamba-ssm-cache-dtype bfloat16", 400),
     ("qwen3.5-35b-a3b", "", 1056),
     ("qwen3.5-35b-a3b", FP8, 2096),
     ("nemotron-3-nano-30b", "", 2096),
@@ -72,6 +73,11 @@ def test_people_are_shown_the_sizes_and_a_block_cut_into_chunks(kvplug):
         ("llama-3.1-8b --tp 16 --dcp 2", 128 * 32 * 512, 4096 * 32 * 4096),
         ("llama-3.1-8b --pp 3", 256 * 11 * 4096, 4096 * 32 * 4096),
         ("deepseek-v3.2 --tp 8", 256 * 61 * 1284, 4096 * 61 * 1284),
+        (f"deepseek-v3.2 {FP8}", 256 * 61 * 788, 4096 * 61 * 788),
+        ("glm-5.2 --tp 8", 256 * (78 * 1152 + 21 * 132), 4096 * (78 * 1152 + 21 * 132)),
+        ("minimax-m3 --tp 2", 256 * (60 * 1024 + 57 * 256), 4096 * 2 * (60 * 1024 + 57 * 256)),
+        ("llama-4-scout", 256 * 12 * 4096, 4096 * 48 * 4096),
+        ("llama-3.1-8b --kv-cache-dtype nvfp4", 256 * 32 * 1152, 4096 * 32 * 1152),
         ("gpt-oss-120b", 256 * 18 * 2048, (4096 + 128) * 18 * 2048),
     ],
 )
@@ -119,8 +125,14 @@ def test_an_invalid_geometry_gets_the_connectors_own_message(kvplug, chunk_token
         ("deepseek-v3.2 --chunk-tokens 96", "opaque"),
         ("kimi-k4", "did you mean kimi-k3?"),
         ("kimi-k3 --kv-cache-dtype nvfp4", "geometry is unknown"),
-        (f"deepseek-v3.2 {FP8}", "geometry is unknown"),
-        ("deepseek-v4-flash", "geometry is unknown"),
+        (
+            "deepseek-v4-flash --kv-cache-dtype bfloat16",
+            "plan with --kv-cache-dtype and one of fp8",
+        ),
+        ("deepseek-v4-flash --tp 8 --dcp 2", "sliding windows"),
+        ("llama-4-scout --tp 8 --dcp 2", "local attention"),
+        ("kimi-k3 --mamba-ssm-cache-dtype float16", "use one of auto, bfloat16, float32"),
+        ("qwen3.5-27b --mamba-ssm-cache-dtype fp8", "use one of auto, bfloat16, float16, float32"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_its_cause(kvplug, flags, cause):

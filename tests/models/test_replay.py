@@ -7,10 +7,10 @@ from collections import OrderedDict
 
 import pytest
 
+from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.models.plan import DeploymentPlan
 from vllm_kvplug.models.policies import CachePolicy
 from vllm_kvplug.models.replay import replay
-from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.models.trace import TraceRequest
 
 K3 = "--model kimi-k3 --tp 8 --dcp 8 --kv-cache-dtype fp8"

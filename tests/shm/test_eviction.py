@@ -7,10 +7,10 @@ import pytest
 from benchmarks.workloads import Workloads
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from vllm_kvplug.daemon.requests import RequestHandler
+from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.models.plan import DeploymentPlan
 from vllm_kvplug.models.policies import CachePolicy, Eviction
 from vllm_kvplug.models.replay import replay
-from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.rpc.protocol import Commit
 from vllm_kvplug.shm.eviction import LeastRecentlyUsed

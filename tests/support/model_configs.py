@@ -11,6 +11,7 @@ def _kimi(layers, heads):
         "qk_rope_head_dim": 64,
         "linear_attn_config": {
             "kda_layers": kda_layers,
+            "full_attn_layers": [n for n in range(1, layers + 1) if n not in kda_layers],
             "num_heads": heads,
             "head_dim": 128,
             "short_conv_kernel_size": 4,
@@ -69,6 +70,17 @@ def _nested(model_type, text_config):
     return {"model_type": model_type, "text_config": text_config}
 
 
+def _sparse_mla(model_type, layers, heads, **more):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_topk": 2048, "index_head_dim": 128}
+    return _attention(model_type, layers, heads, heads, None, **sizes | more)
+
+
+def _deepseek_v4(heads, ratios):
+    """The ratios go on to an MTP layer."""
+    sizes = {"sliding_window": 128, "index_head_dim": 128, "compress_ratios": [*ratios, 0]}
+    return _attention("deepseek_v4", len(ratios), heads, 1, 512, **sizes)
+
+
 _FP32 = {"mamba_ssm_dtype": "float32"}
 CONFIGS = {
     "kimi-k3": _nested("kimi_k3", _kimi(93, 96)),
@@ -89,6 +101,42 @@ CONFIGS = {
         _attention("gemma4_text", 30, 16, 8, 256, sliding_window=1024)
         | {"attention_k_eq_v": True, "global_head_dim": 512, "num_global_key_value_heads": 2},
     ),
-    "deepseek-v3.2": _attention("deepseek_v32", 61, 128, 128, None)
-    | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_topk": 2048, "index_head_dim": 128},
+    "deepseek-v3.2": _sparse_mla("deepseek_v32", 61, 128),
+    "deepseek-v4-flash": _deepseek_v4(64, [0, 0, *[4, 128] * 20, 4]),
+    "deepseek-v4-pro": _deepseek_v4(128, [128, 128, *[4, 128] * 29, 4]),
+    "glm-5": _sparse_mla("glm_moe_dsa", 78, 64),
+    "glm-5.2": _sparse_mla("glm_moe_dsa", 78, 64, index_topk_freq=4, index_skip_topk_offset=3),
+    "glm-5.3-flash": _sparse_mla("glm5_next_text", 45, 64, qk_rope_head_dim=0, index_kpool=16)
+    | {"linear_num_heads": 64, "linear_head_dim": 128, "linear_conv_kernel_dim": 4},
+    "llama-4-scout": _nested(
+        "llama4", _attention("llama4_text", 48, 40, 8, 128, attention_chunk_size=8192)
+    ),
+    "minimax-m2.5": _attention("minimax_m2", 62, 48, 8, 128),
+    "minimax-m3": _nested(
+        "minimax_m3_vl",
+        _attention(None, 60, 64, 4, 128)
+        | {
+            "sparse_attention_config": {
+                "sparse_attention_freq": [0] * 3 + [1] * 57,
+                "sparse_index_dim": 128,
+                "sparse_block_size": 128,
+            }
+        },
+    ),
+    "qwen3-vl-8b": _nested("qwen3_vl", _attention("qwen3_vl_text", 36, 32, 8, 128)),
+}
+
+# No publisher's config was at hand for these. They have the keys that vLLM's code reads.
+UNBUNDLED = {
+    "kimi-k3.1": _nested(
+        "kimi_k3", _kimi(9, 96) | {"dsa_config": {"dsa_layers": [4, 8, 9], "index_head_dim": 128}}
+    ),
+    "deepseek-v4.1": _nested(
+        "deepseek_v41",
+        _deepseek_v4(64, [0, 2, 2, 2, 1, 1])
+        | {"model_type": "deepseek_v41_text", "kv_source_layer_ids": [1, 3, 4]},
+    ),
+    "qwen4": _qwen("qwen4_exp_text", 8, 16, 2, 32, hidden_size=2048, hc_count=4, ngram_size=3)
+    | {"indexer_head_dim": 128, "indexer_compress_ratio": 4}
+    | {"ple_layer_ids": [2], "ple_conv_kernel_size": 4},
 }

@@ -19,3 +19,7 @@ BlockSize = Annotated[
 SpeculativeTokens = Annotated[
     int, typer.Option(metavar="N", help="Draft tokens per step. They enlarge a state.")
 ]
+StateDtype = Annotated[
+    str,
+    typer.Option(metavar="DTYPE", parser=str.lower, help="A state's dtype, such as bfloat16."),
+]

@@ -9,7 +9,7 @@ from rich.console import Console
 from vllm_kvplug.cli.options import Json
 from vllm_kvplug.cli.terminal import table
 from vllm_kvplug.models.catalog import bundled, bundled_text
-from vllm_kvplug.models.shape import Model
+from vllm_kvplug.models.shape import TABLE_LETTERS, Model
 
 
 def models(
@@ -43,5 +43,5 @@ def _fields(name: str, model: Model) -> dict[str, object]:
 
 
 def _layers(model: Model) -> str:
-    counts = (f"{count} {name}" for name, count in model.layer_counts.items())
-    return " + ".join(counts) or "geometry unknown"
+    counts = [f"{n} {name}" for name, n in model.layer_counts.items() if name in TABLE_LETTERS]
+    return " + ".join(counts + ["extra caches"] * bool(model.extra))

@@ -10,8 +10,8 @@ from vllm_kvplug.cli.options import ChunkTokens, Json
 from vllm_kvplug.cli.plan_report import plan_fields, print_plan
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.models.catalog import geometry_file
+from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.models.plan import DeploymentPlan
-from vllm_kvplug.models.sizing import EngineFlags
 
 EXAMPLE_POOL_BYTES = 64 << 30
 
@@ -24,6 +24,7 @@ def plan(
     kv_cache_dtype: flag.KvCacheDtype = "auto",
     block_size: flag.BlockSize = None,
     speculative_tokens: flag.SpeculativeTokens = 0,
+    mamba_ssm_cache_dtype: flag.StateDtype = "auto",
     chunk_tokens: ChunkTokens = None,
     pool_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Count conversations in a pool of this size.")
@@ -35,7 +36,9 @@ def plan(
     Example: kvplug plan kimi-k3 --tp 8 --dcp 8 --kv-cache-dtype fp8 --pool-size 256GiB
     """
     settings = Settings.parse({"pool_size": pool_size, "chunk_tokens": chunk_tokens})
-    deployment = EngineFlags(tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens)
+    deployment = EngineFlags(
+        tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens, mamba_ssm_cache_dtype
+    )
     planned = DeploymentPlan.of(model, deployment, settings.chunk_tokens)
     file = geometry_file(model)
     given = {

@@ -1,29 +1,40 @@
 """The output of `kvplug plan`, as text and as JSON."""
 
+from dataclasses import asdict
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from vllm_kvplug.cli.terminal import printable, table
 from vllm_kvplug.models.plan import DeploymentPlan
+from vllm_kvplug.models.rows import DS_MLA
 from vllm_kvplug.models.sizing import split_into_groups, state_block_sizes
-from vllm_kvplug.projection.kinds import FullAttention, RecurrentState, SlidingWindow
+from vllm_kvplug.projection.kinds import (
+    ChunkedLocalAttention,
+    FullAttention,
+    RecurrentState,
+    SlidingWindow,
+)
 from vllm_kvplug.sizes import format_size
 
 CONVERSATION_TOKENS = (4096, 32_768, 131_072)
 PICTURE_COLUMNS = 64
+_WINDOWS = (SlidingWindow, ChunkedLocalAttention)
 
 
 def plan_fields(plan: DeploymentPlan, pool_bytes: int, command: list[str]) -> dict[str, object]:
     return {
+        "kv_cache_dtype": plan.kv_dtype,
         "tokens_per_block": plan.tokens_per_block,
         "chunk_tokens": plan.geometry.chunk_tokens,
         "chunk_bytes": plan.rank_bytes(FullAttention),
         "state_bytes": plan.rank_bytes(RecurrentState),
-        "window_bytes": plan.rank_bytes(SlidingWindow),
+        "window_bytes": plan.rank_bytes(*_WINDOWS),
         "groups": [
             {
                 "kind": cache.group.kind,
+                "cache": cache.name,
                 "layers": layers,
                 "tokens_per_block": cache.group.tokens_per_block,
             }
@@ -35,6 +46,7 @@ def plan_fields(plan: DeploymentPlan, pool_bytes: int, command: list[str]) -> di
             for tokens in CONVERSATION_TOKENS
             for size_bytes in [plan.conversation_bytes(tokens)]
         ],
+        "engines": {name.lower(): asdict(verdict) for name, verdict in plan.engines.items()},
         "command": " ".join(command),
         "notes": _notes(plan),
     }
@@ -44,14 +56,15 @@ def print_plan(name: str, plan: DeploymentPlan, pool_bytes: int, command: list[s
     console = Console(highlight=False, markup=False, emoji=False)
     flags = plan.flags
     title = printable(name)
-    title += f" at TP {flags.tp}, DCP {flags.dcp}, PP {flags.pp}, KV dtype {flags.kv_cache_dtype}"
+    title += f" at TP {flags.tp}, DCP {flags.dcp}, PP {flags.pp}, KV dtype {plan.kv_dtype}"
     sections = (
         Text(title, style="bold"),
         _groups(plan),
         _picture(plan),
         _sizes(plan),
         _conversations(plan, pool_bytes),
-        *_notes(plan),
+        _engines(plan),
+        *map(printable, _notes(plan)),
     )
     for section in sections:
         console.print(section)
@@ -60,10 +73,10 @@ def print_plan(name: str, plan: DeploymentPlan, pool_bytes: int, command: list[s
 
 
 def _groups(plan: DeploymentPlan) -> Table:
-    rows = (
-        (f"{index} {cache.group.kind}", str(layers), f"{cache.group.tokens_per_block:,}")
-        for index, (cache, layers) in enumerate(split_into_groups(plan.caches))
-    )
+    rows = []
+    for index, (cache, layers) in enumerate(split_into_groups(plan.caches)):
+        name = f"{index} {cache.group.kind}" + f" ({cache.name})" * bool(plan.model.extra)
+        rows.append((name, str(layers), f"{cache.group.tokens_per_block:,}"))
     return table(("group", "layers", "tokens per block"), rows)
 
 
@@ -89,9 +102,12 @@ def _picture(plan: DeploymentPlan) -> Text:
 
 
 def _sizes(plan: DeploymentPlan) -> Table:
-    names = {FullAttention: "a chunk", SlidingWindow: "a window", RecurrentState: "a state"}
-    sizes = {names[type(c.group)]: plan.rank_bytes(type(c.group)) for c in plan.caches}
-    rows = ((name, f"{size:,}", format_size(size)) for name, size in sizes.items())
+    sizes = {
+        "a chunk": plan.rank_bytes(FullAttention),
+        "a window": plan.rank_bytes(*_WINDOWS),
+        "a state": plan.rank_bytes(RecurrentState),
+    }
+    rows = ((name, f"{size:,}", format_size(size)) for name, size in sizes.items() if size)
     return table(("on one rank", "bytes", ""), rows)
 
 
@@ -102,12 +118,31 @@ def _conversations(plan: DeploymentPlan, pool_bytes: int) -> Table:
     return table(headings, rows)
 
 
+def _engines(plan: DeploymentPlan) -> Table:
+    rows = ((name, each.result, each.reason) for name, each in plan.engines.items())
+    listing = table(("engine", "gets", ""), rows, text_columns=3)
+    listing.columns[0].no_wrap = listing.columns[1].no_wrap = True
+    return listing
+
+
 def _notes(plan: DeploymentPlan) -> list[str]:
-    notes = []
+    model = plan.model
+    notes = [model.note] if model.note else []
     if len(blocks := state_block_sizes(plan.model, plan.flags)) > 1:
         notes.append(
             f"On a GPU, vLLM 0.35 rounds the block up to {blocks[-1] * plan.flags.dcp:,} "
-            "tokens for its GDN kernel. The command fits both sizes."
+            "tokens. The command fits both sizes."
+        )
+    if plan.kv_dtype == DS_MLA and plan.flags.kv_cache_dtype != DS_MLA:
+        notes.append(
+            "Rows are sized as FlashMLA packs fp8 on Hopper. Other GPUs and backends can have "
+            "smaller rows, and a hybrid then has larger blocks."
+        )
+    if model.local:
+        notes.append(
+            f"A resume point holds local attention since the last multiple of "
+            f"{model.local.window_tokens:,} tokens: nothing at such a length, and up to a whole "
+            "window at others."
         )
     if plan.flags.speculative_tokens:
         notes.append("The sizes leave out the drafter's own layers.")

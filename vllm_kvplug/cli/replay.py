@@ -19,11 +19,11 @@ from vllm_kvplug.cli.replay_plot import check_plot, draw
 from vllm_kvplug.cli.terminal import printable, table
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.models.plan import DeploymentPlan
 from vllm_kvplug.models.policies import CachePolicy, Eviction, States, baselines
 from vllm_kvplug.models.replay import MAX_POOL_BYTES, ReplayResult
 from vllm_kvplug.models.replay import replay as replay_trace
-from vllm_kvplug.models.sizing import EngineFlags
 from vllm_kvplug.models.trace import Turns, read_trace
 from vllm_kvplug.sizes import format_size
 
@@ -45,6 +45,7 @@ def replay(
     kv_cache_dtype: flag.KvCacheDtype = "auto",
     block_size: flag.BlockSize = None,
     speculative_tokens: flag.SpeculativeTokens = 0,
+    mamba_ssm_cache_dtype: flag.StateDtype = "auto",
     chunk_tokens: ChunkTokens = None,
     eviction: Annotated[Eviction, typer.Option(help="The eviction policy.")] = Eviction.DEFAULT,
     states: Annotated[States, typer.Option(help="Where states are kept.")] = States.RESUME_POINTS,
@@ -63,7 +64,9 @@ def replay(
     Example: kvplug replay trace.jsonl --model kimi-k3 --tp 8 --dcp 8 --pool-size 256GiB,1TiB
     """
     sizes_bytes = _read_sizes(pool_size)
-    deployment = EngineFlags(tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens)
+    deployment = EngineFlags(
+        tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens, mamba_ssm_cache_dtype
+    )
     plan = DeploymentPlan.of(
         model, deployment, Settings.parse({"chunk_tokens": chunk_tokens}).chunk_tokens
     )

@@ -10,8 +10,10 @@ from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import ConfigError, GeometryError
 from vllm_kvplug.models.catalog import bundled, match_bundled, read_model
 from vllm_kvplug.models.derive import derive
+from vllm_kvplug.models.flags import EngineFlags
+from vllm_kvplug.models.rows import PLAIN_VALUE_BYTES, kv_dtype
 from vllm_kvplug.models.shape import Model
-from vllm_kvplug.models.sizing import EngineFlags, size_caches, state_block_sizes
+from vllm_kvplug.models.sizing import size_caches, state_block_sizes
 from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry
 from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, SlidingWindow
 
@@ -33,7 +35,7 @@ def choose_geometry(
 
     if settings.geometry is not None:
         model = read_model(settings.geometry)
-        differences = [*_compare_models(model, served), *_compare(model, groups, flags)]
+        differences = [*_compare_models(model, served), *_compare(model, served, groups, flags)]
         if differences:
             raise GeometryError(
                 f"the geometry file {str(settings.geometry)!r} disagrees with the running engine:"
@@ -49,7 +51,7 @@ def choose_geometry(
     geometry = Geometry.of(
         groups, settings.chunk_tokens, model.chunk_tokens or DEFAULT_CHUNK_TOKENS
     )
-    differences = list(_compare(model, groups, flags))
+    differences = list(_compare(model, served, groups, flags))
     if settings.chunk_tokens is None and model.chunk_tokens not in (None, geometry.chunk_tokens):
         differences.append(_differ("chunk_tokens", model.chunk_tokens, geometry.chunk_tokens))
     if differences:
@@ -66,12 +68,18 @@ def _differ(what: str, configured: object, running: object) -> str:
 
 
 def _compare_models(model: Model, served: Model) -> Iterator[str]:
-    if model.unknown or served.unknown:
+    if model.unknown or served.unknown or served.note or _is_approximable(served):
         return
     ours, theirs = _flatten(model), _flatten(served)
     for key in ours | theirs:
         if ours.get(key) != theirs.get(key):
             yield _differ(key, ours.get(key, "nothing"), theirs.get(key, "nothing"))
+
+
+def _is_approximable(model: Model) -> bool:
+    """Whether it has caches that a file may describe roughly, as full attention or windows."""
+    narrow_values = model.attention and model.attention.value_dim
+    return bool(model.extra or model.local or narrow_values or (model.is_sparse and model.state))
 
 
 def _flatten(model: Model) -> dict[str, object]:
@@ -84,9 +92,13 @@ def _flatten(model: Model) -> dict[str, object]:
     return flat
 
 
-def _compare(model: Model, groups: Sequence[Group], flags: EngineFlags | None) -> Iterator[str]:
-    if model.unknown:
-        return
+def _compare(
+    model: Model, served: Model, groups: Sequence[Group], flags: EngineFlags | None
+) -> Iterator[str]:
+    if model.unknown or _is_approximable(model) or _is_approximable(served):
+        return  # Each engine and backend groups and packs such caches in its own way.
+    if not served.unknown:
+        model = msgspec.structs.replace(model, kv_cache_dtype=served.kv_cache_dtype)
     tables: dict[type[Group], object] = {
         FullAttention: model.attention or model.mla,
         SlidingWindow: model.window,
@@ -107,6 +119,8 @@ def _compare_blocks(model: Model, groups: Sequence[Group], flags: EngineFlags) -
     if not blocks or not (model.state or model.block_size):
         return
     try:
+        if model.state and kv_dtype(model, flags) not in PLAIN_VALUE_BYTES:
+            return  # The backend decides how the scales are packed.
         expected = state_block_sizes(model, flags) or [
             size_caches(model, flags)[0].group.tokens_per_block // flags.dcp
         ]

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from vllm_kvplug.config.settings import vllm_transfer_config
+from vllm_kvplug.models import rows, verdicts
 from vllm_kvplug.models.catalog import geometry_file, resolve
+from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.models.shape import Model
-from vllm_kvplug.models.sizing import EngineFlags, SizedCache, size_caches, split_into_groups
+from vllm_kvplug.models.sizing import SizedCache, size_caches, split_into_groups
 from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry
 from vllm_kvplug.projection.kinds import Group
 
@@ -36,13 +38,28 @@ class DeploymentPlan:
         """The tokens in one attention block, across all DCP ranks."""
         return self.caches[0].group.tokens_per_block
 
-    def rank_bytes(self, kind: type[Group]) -> int:
-        """The size of a chunk, a full window or a state, by `kind`, on the rank that holds most."""
-        for cache in self.caches:
-            if isinstance(cache.group, kind):
-                tokens = range(getattr(cache.group, "window_tokens", self.geometry.chunk_tokens))
-                return max(cache.rank_bytes(tokens, stage) for stage in range(self.flags.pp))
-        return 0
+    @property
+    def kv_dtype(self) -> str:
+        return rows.kv_dtype(self.model, self.flags)
+
+    @property
+    def engines(self) -> dict[str, verdicts.Verdict]:
+        return {
+            "vLLM": verdicts.on_vllm(self.geometry.groups),
+            "SGLang": verdicts.on_sglang(self.model, self.flags, self.kv_dtype),
+        }
+
+    def rank_bytes(self, *kinds: type[Group]) -> int:
+        """The size of a chunk, full windows or a state, by `kinds`, on the rank that holds most."""
+        spans = [
+            (cache, range(getattr(cache.group, "window_tokens", self.geometry.chunk_tokens)))
+            for cache in self.caches
+            if isinstance(cache.group, kinds)
+        ]
+        return max(
+            sum(cache.rank_bytes(tokens, stage) for cache, tokens in spans)
+            for stage in range(self.flags.pp)
+        )
 
     def conversation_bytes(self, tokens: int) -> int:
         """The bytes that all ranks store to resume after `tokens`: chunks and one resume point."""
@@ -57,12 +74,14 @@ class DeploymentPlan:
 
     def vllm_command(self, settings: dict[str, object]) -> list[str]:
         """The command in lines, quoted for a shell. `settings` are the connector's."""
-        flags, dtype = self.flags, self.flags.kv_cache_dtype
+        flags = self.flags
+        dtype, state_dtype = flags.kv_cache_dtype, flags.mamba_ssm_cache_dtype
         options: dict[str, object] = {
             "tensor-parallel-size": flags.tp > 1 and flags.tp,
             "decode-context-parallel-size": flags.dcp > 1 and flags.dcp,
             "pipeline-parallel-size": flags.pp > 1 and flags.pp,
             "kv-cache-dtype": dtype != "auto" and dtype,
+            "mamba-ssm-cache-dtype": self.model.state and state_dtype != "auto" and state_dtype,
             "block-size": flags.block_size or self.model.block_size,
         }
         if tokens := flags.speculative_tokens:

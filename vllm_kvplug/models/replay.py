@@ -137,7 +137,7 @@ def _schema(plan: DeploymentPlan) -> Schema:
     shards = []
     for index, (cache, layers) in enumerate(split_into_groups(plan.caches)):
         group = replace(cache.group, dcp=1)
-        row = range(group.tokens_per_block if group.opaque else 1)
+        row = range(group.tokens_per_block if group.opaque else group.tokens_per_row)
         row_bytes = cache.stored_bytes(row) // cache.layers * layers
         shards.append(Shard(f"group {index}", index, group, row_bytes))
     geometry = Geometry(tuple(shard.group for shard in shards), plan.geometry.chunk_tokens)
@@ -149,7 +149,7 @@ def _schema_without_points(plan: DeploymentPlan, states: States) -> Schema:
     tokens = plan.tokens_per_block if states is States.WHOLE_BLOCKS else plan.geometry.chunk_tokens
     first, chunk_bytes = plan.caches[0], 0
     for cache in plan.caches:
-        if cache.group.is_recurrent and cache is not first:
+        if cache.name == "state" and cache is not first:
             cache = replace(cache, layer_bytes=first.layer_bytes * cache.group.tokens_per_block)
         chunk_bytes += cache.stored_bytes(range(tokens))
     group = FullAttention(tokens, opaque=True)

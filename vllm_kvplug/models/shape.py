@@ -3,14 +3,24 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-Count = Annotated[int, Meta(ge=1, le=1 << 24)]
 MAX_LAYERS = 1024
+Count = Annotated[int, Meta(ge=1, le=1 << 24)]
+Letters = Annotated[str, Meta(max_length=2 * MAX_LAYERS)]
 
-ATTENTION, WINDOW, STATE, BOTH, NO_CACHE = "A", "W", "S", "B", "-"
+ATTENTION, WINDOW, LOCAL, STATE, BOTH, NO_CACHE = "A", "W", "L", "S", "B", "-"
 """The letters of `Model.layers`. `BOTH` is full attention and a state in one layer."""
+PRESENT = "X"
+"""In `Extra.layers`, a layer that has the cache."""
 _FULL = ATTENTION + BOTH
-TABLE_LETTERS = {"attention": _FULL, "mla": _FULL, "window": WINDOW, "state": STATE + BOTH}
+TABLE_LETTERS = {
+    "attention": _FULL,
+    "mla": _FULL,
+    "window": WINDOW,
+    "local": LOCAL,
+    "state": STATE + BOTH,
+}
 """The tables of a geometry file, and the layers that each describes."""
 
 
@@ -23,9 +33,11 @@ class Attention(Table, frozen=True):
 
     kv_heads: Count
     head_dim: Count
+    value_dim: Count | None = None
+    """If values are not as wide as keys."""
 
 
-class WindowAttention(Attention, frozen=True):
+class WindowAttention(Attention, frozen=True, kw_only=True):
     window_tokens: Count
 
 
@@ -50,6 +62,26 @@ class State(Table, frozen=True):
     dtype: Literal["bfloat16", "float16", "float32"]
 
 
+class Extra(Table, frozen=True):
+    """A cache whose rows have one size on every rank and in every KV dtype, such as an indexer."""
+
+    name: Annotated[str, Meta(pattern=r"^[\w ./-]{1,40}\Z")]
+    kind: Literal["full", "window", "replayed", "ring", "convolution"]
+    layers: Letters
+    """`X` or `-` for each layer of the whole model. White space is ignored."""
+    row_bytes: Count
+    tokens_per_row: Count = 1
+    """Of a `full` cache: how many tokens are compressed into a row."""
+    window_tokens: Count = 1
+    """The rows that a window or a convolution keeps."""
+    block_size: Count | None = None
+    """If it is not the model's."""
+
+    @property
+    def pattern(self) -> str:
+        return "".join(self.layers.split())
+
+
 class Model(Table, frozen=True, kw_only=True):
     """One model's caches, for the whole model: parallelism comes from the deployment."""
 
@@ -58,7 +90,9 @@ class Model(Table, frozen=True, kw_only=True):
     source: str = ""
     unknown: str = ""
     """Why the geometry cannot be derived, if it cannot."""
-    layers: Annotated[str, Meta(max_length=2 * MAX_LAYERS)] = ""
+    note: str = ""
+    """Why the geometry may be wrong, if it was not derived by a rule for this family."""
+    layers: Letters = ""
     """A letter for each layer, in order. White space is ignored."""
     repeat: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
     query_heads: Count | None = None
@@ -70,11 +104,14 @@ class Model(Table, frozen=True, kw_only=True):
     attention: Attention | None = None
     mla: Latent | None = None
     window: WindowAttention | None = None
+    local: WindowAttention | None = None
     state: State | None = None
+    extra: Annotated[tuple[Extra, ...], Meta(max_length=16)] = ()
 
     def __post_init__(self) -> None:
         if not self.unknown:
             self._check_layers()
+            self._check_extras()
 
     @property
     def pattern(self) -> str:
@@ -84,20 +121,29 @@ class Model(Table, frozen=True, kw_only=True):
     @property
     def caches(self) -> dict[str, object]:
         """The fields that determine the model's caches, by their names in a geometry file."""
-        return {"layers": self.pattern} | {name: getattr(self, name) for name in TABLE_LETTERS}
+        tables = {name: getattr(self, name) for name in TABLE_LETTERS}
+        extras = {f"extra.{e.name}": replace(e, layers=e.pattern) for e in self.extra}
+        return {"layers": self.pattern} | tables | extras
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it has an indexer or another cache whose packing is the backend's choice."""
+        return bool(self.extra or (self.mla and self.mla.indexer_bytes))
 
     @property
     def layer_counts(self) -> dict[str, int]:
         """The number of layers per table of the geometry file. A `BOTH` layer counts twice."""
         tables = (name for name in TABLE_LETTERS if getattr(self, name))
-        return {name: sum(map(self.pattern.count, TABLE_LETTERS[name])) for name in tables}
+        counts = {name: sum(map(self.pattern.count, TABLE_LETTERS[name])) for name in tables}
+        return counts | {each.name: each.pattern.count(PRESENT) for each in self.extra}
 
     def _check_layers(self) -> None:
         letters = set(self.pattern)
-        if not letters - {NO_CACHE} or letters - {ATTENTION, WINDOW, STATE, BOTH, NO_CACHE}:
+        has_cache = letters - {NO_CACHE} or any(each.kind == "full" for each in self.extra)
+        if not has_cache or letters - {ATTENTION, WINDOW, LOCAL, STATE, BOTH, NO_CACHE}:
             raise ValueError(
                 "`layers` needs a letter for each layer: A (full attention), W (sliding window), "
-                "S (recurrent state), B (both A and S) or - (no cache)"
+                "L (chunked local attention), S (recurrent state), B (both A and S) or - (no cache)"
             )
         if len(self.pattern) > MAX_LAYERS:
             raise ValueError(f"`layers` has more than {MAX_LAYERS:,} layers")
@@ -106,6 +152,7 @@ class Model(Table, frozen=True, kw_only=True):
         for name, table, users in (
             ("[attention] or [mla]", self.attention or self.mla, _FULL),
             ("[window]", self.window, WINDOW),
+            ("[local]", self.local, LOCAL),
             ("[state]", self.state, STATE + BOTH),
         ):
             used = letters.intersection(users)
@@ -113,3 +160,15 @@ class Model(Table, frozen=True, kw_only=True):
                 raise ValueError(f"`layers` has {min(used)}, which needs the table {name}")
             if table and not used:
                 raise ValueError(f"the table {name} is for {users[0]}, which `layers` lacks")
+
+    def _check_extras(self) -> None:
+        for each in self.extra:
+            marks = each.pattern
+            if len(marks) != len(self.pattern) or set(marks) - {NO_CACHE} != {PRESENT}:
+                raise ValueError(
+                    f"`layers` of the [[extra]] {each.name!r} needs X or - for each of the model's "
+                    f"{len(self.pattern)} layers, and at least one X"
+                )
+        names = [each.name for each in self.extra]
+        if len({*names, *TABLE_LETTERS}) < len(names) + len(TABLE_LETTERS):
+            raise ValueError("each [[extra]] needs a `name` of its own, which no table has")

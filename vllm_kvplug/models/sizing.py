@@ -1,53 +1,35 @@
 """The blocks and bytes of a deployed model, by the rules that vLLM sizes its cache with."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from vllm_kvplug.errors import ConfigError, GeometryError
-from vllm_kvplug.models.shape import ATTENTION, BOTH, STATE, WINDOW, Attention, Model, State
+from vllm_kvplug.errors import ConfigError
+from vllm_kvplug.models import rows
+from vllm_kvplug.models.flags import EngineFlags
+from vllm_kvplug.models.shape import PRESENT, TABLE_LETTERS, Extra, Model
+from vllm_kvplug.projection import kinds
 from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, SlidingWindow
 
 DEFAULT_BLOCK_TOKENS = 16
+NEWER_BLOCK_TOKENS = 64
+"""vLLM 0.35's default, and the interval of the checkpoints that its GDN and KDA kernels write."""
 MLA_HYBRID_ALIGNMENT_TOKENS = 128
-GDN_CHECKPOINT_ALIGNMENT_TOKENS = 64
-"""vLLM 0.35's GPU kernels for GDN write checkpoints this often, so blocks align to it."""
-
-_KV_VALUE_BYTES = {
-    **dict.fromkeys(("auto", "bfloat16", "float16"), 2),
-    **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2"), 1),
-}
-_DS_MLA, _DS_MLA_ROW_BYTES = "fp8_ds_mla", 656
-_CONV_VALUE_BYTES = 2
-_LETTERS: dict[type[Group], str] = {
-    FullAttention: ATTENTION + BOTH,
-    SlidingWindow: WINDOW,
-    RecurrentState: STATE + BOTH,
-}
-
-
-@dataclass(frozen=True, slots=True)
-class EngineFlags:
-    """The engine's flags that decide its cache."""
-
-    tp: int = 1
-    dcp: int = 1
-    pp: int = 1
-    kv_cache_dtype: str = "auto"
-    block_size: int | None = None
-    speculative_tokens: int = 0
+PACKED_REFERENCE_TP = 16
+"""Kimi-K3.1's block is sized at this TP, so that the blocks of other TP sizes are multiples."""
 
 
 @dataclass(frozen=True, slots=True)
 class SizedCache:
-    """The cache of all layers of one kind, sized for some `EngineFlags`."""
+    """The cache of one table of a `Model`, or of one `Extra`, sized for some `EngineFlags`."""
 
+    name: str
     group: Group
     layer_bytes: int
-    """One layer's bytes on one rank, for one token or one state."""
+    """One layer's bytes on one rank, for one row or one state."""
     shards: int
-    """The ranks per pipeline stage that hold distinct bytes, not replicas."""
+    """The ranks per pipeline stage whose bytes are stored. The others hold replicas."""
     stage_layers: tuple[int, ...]
     first_layer: int
 
@@ -66,44 +48,52 @@ class SizedCache:
         )
 
     def _rows(self, tokens: range, ranks: int) -> int:
-        return 1 if self.group.is_recurrent else math.ceil(len(tokens) / ranks)
+        if self.group.is_recurrent:
+            return 1
+        return self.group.is_stored * math.ceil(len(tokens) / (ranks * self.group.tokens_per_row))
 
 
 def size_caches(model: Model, flags: EngineFlags) -> list[SizedCache]:
-    """The model's caches: full attention, sliding window and recurrent state, where present."""
+    """The model's caches. Full attention comes first, if it has any."""
     if model.unknown:
-        raise ConfigError(f"the geometry is unknown: {model.unknown}")
-    _check_parallelism(model, flags)
-    stages = _stages(model.pattern, flags.pp)
-    kinds = _unsized_kinds(model, flags)
-    blocks = _block_tokens(model, flags, {type(group): size for group, size, _ in kinds})
-    return [
-        SizedCache(
-            replace(group, tokens_per_block=blocks[type(group)] * group.dcp),
-            layer_bytes,
-            shards,
-            tuple(sum(map(stage.count, _LETTERS[type(group)])) for stage in stages),
-            next(at for at, each in enumerate(model.pattern) if each in _LETTERS[type(group)]),
+        raise ConfigError(
+            f"the geometry is unknown: {model.unknown}. The connector needs no plan: it reads the "
+            "running engine, and logs its geometry or why it refuses. To plan, edit the nearest of "
+            "`kvplug models` (`kvplug models NAME > my-model.toml`), and give that file"
         )
-        for group, layer_bytes, shards in kinds
-    ]
+    flags.check(model)
+    caches = list(_table_caches(model, flags))
+    block = _block_tokens(model, flags, caches)
+    widest = max((each.layer_bytes for each in caches if not each.group.is_recurrent), default=0)
+    for index, cache in enumerate(caches):
+        # vLLM wants pages of one size, so the blocks of narrower layers grow.
+        grows = not cache.group.is_recurrent and widest % cache.layer_bytes == 0
+        tokens = block * (widest // cache.layer_bytes if grows else 1) * cache.group.dcp
+        caches[index] = replace(cache, group=replace(cache.group, tokens_per_block=tokens))
+    caches += [_extra_cache(model, flags, each, block) for each in model.extra]
+    return sorted(caches, key=lambda cache: not cache.group.in_chunks)
 
 
 def state_block_sizes(model: Model, flags: EngineFlags) -> list[int]:
     """A hybrid's possible block sizes, which vary by vLLM release and kernel. Empty for others."""
     if not model.state:
         return []
+    given = flags.block_size or model.block_size
     variants = [flags]
-    if model.state.family == "gdn":
-        alignment = flags.block_size or model.block_size or DEFAULT_BLOCK_TOKENS
-        aligned = math.lcm(alignment, GDN_CHECKPOINT_ALIGNMENT_TOKENS)
-        variants.append(replace(flags, block_size=aligned))
-    return sorted({size_caches(model, each)[-1].group.tokens_per_block for each in variants})
+    if not given or model.state.family == "gdn":
+        variants.append(replace(flags, block_size=math.lcm(given or 1, NEWER_BLOCK_TOKENS)))
+    sized = (cache.group for each in variants for cache in size_caches(model, each))
+    return sorted({group.tokens_per_block for group in sized if group.is_recurrent})
 
 
 def split_into_groups(caches: Sequence[SizedCache]) -> list[tuple[SizedCache, int]]:
-    """The engine's groups in its order, with layer counts that vLLM makes as equal as it can."""
+    """The engine's groups in its order, with layer counts that vLLM makes as equal as it can.
+
+    vLLM packs extra caches into pages by other rules, so then each cache counts as one group.
+    """
     counts = [cache.layers for cache in caches]
+    if any(cache.name not in TABLE_LETTERS for cache in caches):
+        return list(zip(caches, counts, strict=True))
     size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
     return [
         (cache, len(range(index, cache.layers, groups)))
@@ -113,112 +103,91 @@ def split_into_groups(caches: Sequence[SizedCache]) -> list[tuple[SizedCache, in
     ]
 
 
-def _unsized_kinds(model: Model, flags: EngineFlags) -> list[tuple[Group, int, int]]:
-    """For each kind of cache: its group with no block size yet, `layer_bytes` and `shards`."""
-    tp, dcp = flags.tp, flags.dcp
-    dtype = flags.kv_cache_dtype
-    dtype = model.kv_cache_dtype if dtype == "auto" else dtype
-    kinds: list[tuple[Group, int, int]] = []
-    group: Group
+def _table_caches(model: Model, flags: EngineFlags) -> Iterator[SizedCache]:
+    """Their groups have no block size yet."""
+    tp, dcp, dtype = flags.tp, flags.dcp, rows.kv_dtype(model, flags)
+    opaque = dtype == "nvfp4"
+
+    def cache(name: str, group: Group, layer_bytes: int, shards: int) -> SizedCache:
+        present = [letter in TABLE_LETTERS[name] for letter in model.pattern]
+        return SizedCache(name, group, layer_bytes, shards, *_place(present, flags.pp))
+
     if mla := model.mla:
-        if mla.indexer_bytes and _KV_VALUE_BYTES.get(dtype) == 1:
-            raise ConfigError(
-                f"the geometry is unknown: sparse MLA's {dtype} rows depend on the GPU; "
-                f"use a kv-cache-dtype of {_DS_MLA} or bfloat16"
-            )
-        row_bytes = _DS_MLA_ROW_BYTES if dtype == _DS_MLA else mla.dim * _value_bytes(dtype)
-        group = FullAttention(0, dcp, opaque=dtype == _DS_MLA or bool(mla.indexer_bytes))
-        kinds.append((group, row_bytes + (mla.indexer_bytes or 0), dcp))
+        layer_bytes = rows.latent_bytes(mla, dtype) + (mla.indexer_bytes or 0)
+        opaque = dtype == rows.DS_MLA or model.is_sparse
+        yield cache("mla", FullAttention(0, dcp, opaque=opaque), layer_bytes, dcp)
     if full := model.attention:
-        shards = min(tp, full.kv_heads) * dcp
-        kinds.append((FullAttention(0, dcp), _token_bytes(full, tp, dtype), shards))
-    if window := model.window:
-        # A token attends to itself, so continuing needs one token less than the window.
-        group = SlidingWindow(0, window_tokens=max(window.window_tokens - 1, 1))
-        kinds.append((group, _token_bytes(window, tp, dtype), min(tp, window.kv_heads)))
+        shards = tp if model.extra else min(tp, full.kv_heads) * dcp
+        group = FullAttention(0, dcp, opaque=opaque or model.is_sparse)
+        yield cache("attention", group, rows.attention_bytes(full, tp, dtype), shards)
+    for name, table in (("window", model.window), ("local", model.local)):
+        if table:
+            kind = _window if name == "window" else _local
+            layer_bytes = rows.attention_bytes(table, tp, dtype)
+            recent = replace(kind(0, table.window_tokens), opaque=opaque)
+            yield cache(name, recent, layer_bytes, min(tp, table.kv_heads))
     if model.state:
-        kinds.append((RecurrentState(0), _state_bytes(model.state, flags), tp))
-    return kinds
+        yield cache("state", RecurrentState(0), rows.state_bytes(model.state, flags), tp)
 
 
-def _value_bytes(dtype: str) -> int:
-    if dtype not in _KV_VALUE_BYTES:
-        raise ConfigError(
-            f"the geometry is unknown for a kv-cache-dtype of {dtype!r}; "
-            f"it is known for {', '.join(_KV_VALUE_BYTES)}"
-        )
-    return _KV_VALUE_BYTES[dtype]
+def _extra_cache(model: Model, flags: EngineFlags, extra: Extra, model_block: int) -> SizedCache:
+    block, layer_bytes, shards = extra.block_size or model_block, extra.row_bytes, 1
+    group: Group
+    match extra.kind:
+        case "full":
+            dcp = flags.dcp
+            group = FullAttention(block * dcp, dcp, 1, extra.tokens_per_row, opaque=True)
+            # Beside heads that TP divides, a rank's rows are stored with that rank's heads.
+            shards = flags.tp if model.attention else dcp
+        case "window":
+            group = _window(block, extra.window_tokens)
+        case "replayed":
+            group = kinds.ReplayedWindow(block, step_tokens=math.lcm(block, model_block))
+        case "ring":
+            group = kinds.RingBuffer(block, step_tokens=block)
+        case "convolution":
+            group = RecurrentState(block)
+            layer_bytes *= extra.window_tokens + flags.speculative_tokens
+    present = [mark == PRESENT for mark in extra.pattern]
+    return SizedCache(extra.name, group, layer_bytes, shards, *_place(present, flags.pp))
 
 
-def _token_bytes(attention: Attention, tp: int, dtype: str) -> int:
-    return 2 * max(attention.kv_heads // tp, 1) * attention.head_dim * _value_bytes(dtype)
+def _window(block: int, window_tokens: int) -> Group:
+    # A token attends to itself, so continuing needs one token less than the window.
+    return SlidingWindow(block, window_tokens=max(window_tokens - 1, 1))
 
 
-def _state_bytes(state: State, flags: EngineFlags) -> int:
-    heads, groups = state.heads // flags.tp, max(state.groups // flags.tp, 1)
-    conv_dim = heads * state.head_dim + 2 * groups * state.state_dim
-    conv_rows = state.conv_kernel - 1 + flags.speculative_tokens
-    value_bytes = 4 if state.dtype == "float32" else 2
-    matrix_values = heads * state.head_dim * state.state_dim
-    return conv_dim * conv_rows * _CONV_VALUE_BYTES + matrix_values * value_bytes
+def _local(block: int, window_tokens: int) -> Group:
+    return kinds.ChunkedLocalAttention(block, window_tokens=window_tokens)
 
 
-def _block_tokens(
-    model: Model, flags: EngineFlags, layer_bytes: dict[type[Group], int]
-) -> dict[type[Group], int]:
-    """Each kind's block on one rank. vLLM wants pages of one size, so the smaller ones grow."""
+def _block_tokens(model: Model, flags: EngineFlags, caches: Sequence[SizedCache]) -> int:
+    """The block of the widest attention layers on one rank. A hybrid's holds a state's bytes."""
     block = flags.block_size or model.block_size or DEFAULT_BLOCK_TOKENS
-    token_bytes = {kind: size for kind, size in layer_bytes.items() if not kind.is_recurrent}
-    widest = max(token_bytes.values(), default=0)
-    if model.state and widest:
-        step = max(block, MLA_HYBRID_ALIGNMENT_TOKENS if model.mla else DEFAULT_BLOCK_TOKENS)
-        block = step * math.ceil(layer_bytes[RecurrentState] / (step * widest))
-    grown = {k: block * widest // size for k, size in token_bytes.items() if widest % size == 0}
-    return dict.fromkeys(layer_bytes, block) | grown
+    if not model.state or len(caches) == 1:
+        return block
+    *attention, state = caches
+    if model.mla and model.mla.indexer_bytes:
+        return max(block, _packed_block_tokens(attention[0], state, flags.tp))
+    widest = max(cache.layer_bytes for cache in attention)
+    step = max(block, MLA_HYBRID_ALIGNMENT_TOKENS if model.mla else DEFAULT_BLOCK_TOKENS)
+    return step * math.ceil(state.layer_bytes / (step * widest))
 
 
-def _stages(pattern: str, pp: int) -> list[str]:
-    """Each pipeline stage's layers. Those left over go to the stages just before the last."""
-    each, extra = divmod(len(pattern), pp)
-    sizes = [each + (pp - 1 - extra <= stage < pp - 1) for stage in range(pp)]
-    return [pattern[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+def _packed_block_tokens(sparse: SizedCache, state: SizedCache, tp: int) -> int:
+    """Kimi-K3.1's rule: a block of all MLA and indexer layers holds one group of states."""
+    states_per_group = math.ceil(state.layers / math.ceil(state.layers / sparse.layers))
+    step = NEWER_BLOCK_TOKENS * math.lcm(PACKED_REFERENCE_TP, tp) // tp
+    token_bytes = sparse.layers * sparse.layer_bytes
+    return step * math.ceil(states_per_group * state.layer_bytes / (step * token_bytes))
 
 
-def _check_parallelism(model: Model, flags: EngineFlags) -> None:
-    tp, dcp, pp = flags.tp, flags.dcp, flags.pp
-    for name, value in (
-        ("tp", tp),
-        ("dcp", dcp),
-        ("pp", pp),
-        ("block-size", flags.block_size),
-    ):
-        if value is not None and not 1 <= value <= 1 << 24:
-            raise GeometryError(f"{name} is {value}; it must be between 1 and {1 << 24:,}")
-    if not 0 <= flags.speculative_tokens <= 1 << 10:
-        raise GeometryError(f"speculative tokens must be between 0 and {1 << 10:,}")
-    if pp > len(model.pattern):
-        raise GeometryError(f"PP {pp} is more than the model's {len(model.pattern)} layers")
-    if not _tp_fits(model, tp):
-        fitting = (str(n) for n in range(1, 129) if _tp_fits(model, n))
-        raise GeometryError(f"TP {tp} does not divide the model's heads; use {', '.join(fitting)}")
-    if tp % dcp:
-        raise GeometryError(f"DCP {dcp} does not divide TP {tp}, whose ranks it reuses")
-    if dcp > 1 and model.window:
-        raise GeometryError("vLLM has no DCP for sliding windows; use a DCP of 1")
-    if dcp > 1 and model.attention and tp % (dcp * model.attention.kv_heads):
-        kv_heads = model.attention.kv_heads
-        raise GeometryError(
-            f"DCP {dcp} over {kv_heads} KV heads needs a TP of at least {dcp * kv_heads}; "
-            f"at TP {tp}, a DCP of {max(tp // kv_heads, 1)} works"
-        )
+def _place(present: Sequence[bool], pp: int) -> tuple[tuple[int, ...], int]:
+    """How many of the layers that have a cache are on each pipeline stage, and the first of them.
 
-
-def _tp_fits(model: Model, tp: int) -> bool:
-    divided = [model.query_heads] if model.query_heads else []
-    if state := model.state:
-        copies_one_group = state.family == "mamba2" and state.groups == 1
-        divided += [state.heads] if copies_one_group else [state.heads, state.groups]
-    divided_or_repeated = [each.kv_heads for each in (model.attention, model.window) if each]
-    return all(heads % tp == 0 for heads in divided) and all(
-        heads % tp == 0 or tp % heads == 0 for heads in divided_or_repeated
-    )
+    Layers that PP leaves over go to the stages just before the last.
+    """
+    each, left_over = divmod(len(present), pp)
+    sizes = [each + (pp - 1 - left_over <= stage < pp - 1) for stage in range(pp)]
+    stages = pairwise(accumulate(sizes, initial=0))
+    return tuple(sum(present[start:stop]) for start, stop in stages), present.index(True)

@@ -11,7 +11,7 @@ from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.interfaces import KVCacheManager, VllmRequest
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.choose import choose_geometry
-from vllm_kvplug.models.sizing import EngineFlags
+from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Chain
 from vllm_kvplug.prefix.marks import ChatMarks
@@ -34,8 +34,9 @@ def deploy(
         )
 
     block_tokens = [each.block_size for each in manager.coordinator.single_type_managers]
-    dcp, dtype = parallel.decode_context_parallel_size, vllm_config.cache_config.cache_dtype
-    flags = EngineFlags(tp, dcp, pp, dtype, speculative_tokens=vllm_config.num_speculative_tokens)
+    dcp, cache = parallel.decode_context_parallel_size, vllm_config.cache_config
+    drafts = vllm_config.num_speculative_tokens
+    flags = EngineFlags(tp, dcp, pp, cache.cache_dtype, None, drafts, cache.mamba_ssm_cache_dtype)
     groups = list(join_groups(workers.values(), block_tokens))
     geometry = choose_geometry(groups, model.hf_config.to_dict(), settings, flags)
     deployment = Deployment.of(geometry, workers.values(), model.served_model_name)
