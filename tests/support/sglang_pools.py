@@ -13,8 +13,11 @@ REQUESTS = 4
 _seeds = itertools.count()
 
 
-def build_pools(family, config, tokens=4096, dtype=torch.bfloat16, pool_class=None, **options):
-    """The request table and the allocator. `options` go to the attention or the state pool."""
+def build_pools(
+    family, config, tokens=4096, dtype=torch.bfloat16, pool_class=None, latent=None, **options
+):
+    """The request table and the allocator. `options` go to the attention or the state pool, and
+    `latent` to the attention pool of a hybrid."""
     parallel, page = get_parallel(), get_schedule().page_size
     dcp = parallel.attn_dcp_size
     common = {"page_size": page, "dtype": dtype, "device": "cpu", "enable_memory_saver": False}
@@ -30,10 +33,7 @@ def build_pools(family, config, tokens=4096, dtype=torch.bfloat16, pool_class=No
             pool_class = pool_class or memory_pool.MHATokenToKVPool
             kv = pool_class(tokens, layer_num=layers, **common | heads | options)
         case "mla":
-            latent = {
-                "kv_lora_rank": config.kv_lora_rank,
-                "qk_rope_head_dim": config.qk_rope_head_dim,
-            }
+            latent = {name: getattr(config, name) for name in ("kv_lora_rank", "qk_rope_head_dim")}
             kv = memory_pool.MLATokenToKVPool(tokens, layer_num=layers, **common | latent | options)
         case "window":
             ids = {"swa_attention_layer_ids": [0, 2], "full_attention_layer_ids": [1, 3]}
@@ -53,7 +53,7 @@ def build_pools(family, config, tokens=4096, dtype=torch.bfloat16, pool_class=No
                 tokens,
                 full_attention_layer_ids=[1],
                 mamba_pool=requests.mamba_pool,
-                **common | heads,
+                **common | heads | (latent or {}),
             )
             requests.state.bind_routes(kv.layer_router)
 
@@ -70,11 +70,11 @@ def build_pools(family, config, tokens=4096, dtype=torch.bfloat16, pool_class=No
         token_to_kv_pool_allocator=None,
     )
     allocator.state = requests.state
-    _scatter_free_pages(allocator)
+    scatter_free_pages(allocator)
     return requests, allocator
 
 
-def _scatter_free_pages(allocator):
+def scatter_free_pages(allocator):
     """As after long use. No two starts hand out the same pages."""
     generator = torch.Generator().manual_seed(next(_seeds))
     parts = [

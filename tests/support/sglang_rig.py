@@ -4,10 +4,15 @@ Each token's KV, and each state, is a function of the tokens before it, the laye
 Whatever a request reuses is compared with that, byte for byte.
 """
 
+import argparse
 import json
+import logging
 import zlib
 from array import array
+from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -34,27 +39,38 @@ from sglang.srt.runtime_context import (
     publish,
 )
 from sglang.srt.sampling.sampling_params import SamplingParams
-from sglang.srt.server_args import prepare_server_args
+from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from tests.support.chat_models import add_chat_template
 from tests.support.pools import wait_until
+from tests.support.sglang_bytes import layers_of, noise, prefix_seeds
+from tests.support.sglang_models import MODELS, configured_pools, draft_params
 from tests.support.sglang_pools import build_pools
 from tests.support.sglang_server import linker_flags
 from tests.support.tiny_models import tiny_config
 
 STATE_GRID_TOKENS = 64
+_PARSER = argparse.ArgumentParser()  # Built once: it takes as long as the rest of a start.
+ServerArgs.add_cli_args(_PARSER)
+
+
+def _server_args(words):
+    logging.basicConfig(level=logging.INFO, force=True)
+    return ServerArgs.from_cli_args(_PARSER.parse_args(words))
 
 
 def write_checkpoint(root, family, weights=b"weights", template=None, **fields):
     """A config and stand-in weights, in a folder named as the hub's snapshots are."""
     folder = root / "snapshots" / f"{zlib.crc32(repr((family, weights, fields)).encode()):040x}"
-    config = tiny_config(family)
-    config.architectures = [
-        type(config).__name__.replace("Text", "").replace("Config", "ForCausalLM")
-    ]
-    config.save_pretrained(folder)
-    saved = json.loads((folder / "config.json").read_text())
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (saved := MODELS.get(family)):
+        config = tiny_config(family)
+        config.architectures = [
+            type(config).__name__.replace("Text", "").replace("Config", "ForCausalLM")
+        ]
+        config.save_pretrained(folder)
+        saved = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(saved | {"dtype": "bfloat16"} | fields))
     (folder / "model.bin").write_bytes(weights)
     return add_chat_template(folder, template) if template else folder
@@ -63,23 +79,46 @@ def write_checkpoint(root, family, weights=b"weights", template=None, **fields):
 class Rank:
     """`with Rank(pool, family, *flags) as rank:` is one rank of a freshly started server.
 
-    `checkpoint` holds `write_checkpoint`'s arguments and `pools` those of `build_pools`.
+    `checkpoint` holds `write_checkpoint`'s arguments and `pools` those of the pools' builder.
+    `with_drafts(rank)` gives the cache's parameters for drafts that the flags do not make.
     """
 
-    def __init__(self, pool, family, *flags, settings=None, checkpoint=None, pools=None, **params):
+    def __init__(
+        self,
+        pool,
+        family,
+        *flags,
+        settings=None,
+        checkpoint=None,
+        pools=None,
+        with_drafts=None,
+        **params,
+    ):
         model = write_checkpoint(pool.folder, family, **(checkpoint or {}))
         flags = ["--page-size", 16, "--attention-backend", "torch_native", *flags]
         flags += ["--model-path", model, "--device", "cpu", "--disable-overlap-schedule"]
         if not (checkpoint or {}).get("template"):
             flags.append("--skip-tokenizer-init")
-        args = prepare_server_args([*map(str, flags), *linker_flags(pool, **(settings or {}))])
-        args.resolve_once()
+        args = _server_args([*map(str, flags), *linker_flags(pool, **(settings or {}))])
+        # A sparse model's default flags are those of a Hopper GPU.
+        with (
+            patch("torch.cuda.get_device_capability", return_value=(9, 0))
+            if family in MODELS
+            else nullcontext()
+        ):
+            args.resolve_once()
         args.check_server_args()
         rank = dist.get_rank() if dist.is_initialized() else 0
         publish(args, role="scheduler", ranks=SpawnRanks(rank))
         self.config = model_config_of(args)
-        self.requests, self.allocator = build_pools(family, self.config, **(pools or {}))
-        self.window_tokens = self.config.hf_config.sliding_window if family == "window" else None
+        build = (
+            partial(configured_pools, args) if family in MODELS else partial(build_pools, family)
+        )
+        self.requests, self.allocator = build(self.config, **(pools or {}))
+        drafts = draft_params(args, self.requests, self.allocator, **(pools or {}))
+        params = drafts | (with_drafts(self) if with_drafts else {}) | params
+        has_window, has_state = self.config.is_hybrid_swa, self.allocator.state is not None
+        self.window_tokens = self.config.hf_config.sliding_window if has_window else None
         kv_storage_of(self.requests, self.allocator).bind_window_retention(self.window_tokens, None)
         disabled = get_memory().disable_radix_cache
         gates = swa_gates_tree_prefix_match(self.allocator, self.allocator.get_kvcache())
@@ -97,7 +136,7 @@ class Rank:
             model_runner=SimpleNamespace(forward_stream=None),
             register_hicache_layer_transfer_counter=lambda counter: None,
         )
-        has_window, has_state = family == "window", self.allocator.state is not None
+        self.drafts = [*params.mtp_draft_device_pools, *params.sidecar_draft_device_pools]
         self.cache = create_tree_cache(
             TreeCacheBuildContext(
                 *(args, params, has_window, has_state, False, disabled, worker, self.config),
@@ -224,7 +263,12 @@ class Rank:
             SpeculativeAlgorithm.NONE,
         )
         batch.prepare_for_extend()
-        for rows, indices, values in self._attention(tokens, start, batch.out_cache_loc):
+        slots = batch.out_cache_loc
+        if self.drafts and start >= len(request.origin_input_ids):
+            start -= 1  # The last step's last draft row, now that its next token is sampled.
+            slots = self.requests.req_to_token[request.kv.req_pool_idx, start : len(tokens)].long()
+        known = request.full_untruncated_fill_ids
+        for rows, indices, values in self._attention(known, start, slots):
             rows[indices] = values
         if not self.allocator.state:
             return
@@ -238,8 +282,8 @@ class Rank:
         tokens = request.origin_input_ids[: request.prefix_len]
         if not tokens:
             return
-        slots = self.cache.prefix_device_indices(request)
-        for rows, indices, values in self._attention(tokens, 0, slots, only_window=True):
+        known, slots = request.origin_input_ids, self.cache.prefix_device_indices(request)
+        for rows, indices, values in self._attention(known, 0, slots, only_window=True):
             assert torch.equal(rows[indices], values), "wrong KV"
         if self.allocator.state:
             tree = self.cache.tree_core
@@ -249,39 +293,34 @@ class Rank:
 
     def _attention(self, tokens, start, slots, only_window=False):
         """Each layer's bytes, where this rank's share of `tokens[start:]` lies, and its KV."""
-        kv, parallel = self.allocator.get_kvcache(), get_parallel()
-        seeds = _prefix_seeds(tokens)[start:]
-        pools = [(getattr(kv, "full_kv_pool", kv), slots, seeds)]
-        if self.window_tokens:
-            last = slice(-self.window_tokens if only_window else 0, None)
-            window_slots = self.allocator.full_to_swa_index_mapping[slots[last]]
-            pools.append((kv.swa_kv_pool, window_slots, seeds[last]))
-        for index, (pool, its_slots, its_seeds) in enumerate(pools):
-            local = localize_dcp_indices(its_slots, parallel.attn_dcp_size, parallel.attn_dcp_rank)
-            local, its_seeds = local[local >= 0], its_seeds[(local >= 0).numpy()]
-            buffers = getattr(pool, "kv_buffer", None) or [*pool.k_buffer, *pool.v_buffer]
-            for layer, buffer in enumerate(buffers):
-                rows, indices = buffer.view(torch.uint8), local
-                if getattr(pool, "use_hnd", False):
-                    rows = rows.transpose(1, 2)
-                    indices = local // pool.page_size, local % pool.page_size
-                shape = rows.shape[-2:]
-                yield rows, indices, _noise(its_seeds, (self.shard, index, layer), shape)
+        seeds, positions = prefix_seeds(tokens), np.arange(start, start + len(slots))
+        last = slice(-self.window_tokens if only_window and self.window_tokens else 0, None)
+        for number, pool in enumerate([self.allocator.get_kvcache(), *self.drafts]):
+            # A draft's row depends on the next token too. It is written once that is known.
+            ahead = int(number > 0 and self.cache.tree_core.is_eagle)
+            for index, layer in enumerate(layers_of(pool)):
+                its_slots, its_positions = slots, positions
+                if layer.is_window:
+                    its_slots = self.allocator.full_to_swa_index_mapping[slots[last]]
+                    its_positions = positions[last]
+                its_slots = self._local(its_slots, layer)
+                held = (its_slots >= 0).numpy() & (its_positions + ahead < len(seeds))
+                held &= layer.keeps(its_positions)
+                shard = get_parallel().tp_rank if number and layer.by_head else self.shard
+                place = shard, number, index
+                values = noise(seeds[its_positions[held] + ahead], place, layer.row_shape)
+                yield layer.rows, layer.index(its_slots[held]), values
+
+    def _local(self, slots, layer):
+        """The slots as this rank's pool numbers them; -1 for those of other DCP ranks."""
+        if layer.page_tokens == self.allocator.page_size:
+            return slots
+        parallel = get_parallel()
+        return localize_dcp_indices(slots, parallel.attn_dcp_size, parallel.attn_dcp_rank)
 
     def _state(self, tokens):
-        states, seed = self.allocator.state.pool.mamba_cache, _prefix_seeds(tokens)[-1:]
+        states, seed = self.allocator.state.pool.mamba_cache, prefix_seeds(tokens)[-1:]
         for index, layers in enumerate([*states.conv, states.temporal]):
             for number, layer in enumerate(layers.view(torch.uint8)):
                 place = get_parallel().tp_rank, index, number
-                yield layer, _noise(seed, place, layer.shape[1:])[0]
-
-
-def _prefix_seeds(tokens):
-    weights = np.arange(1, len(tokens) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    return np.cumsum(np.array(tokens, np.uint64) * weights, dtype=np.uint64)
-
-
-def _noise(seeds, place, shape):
-    salt = np.random.default_rng(zlib.crc32(repr(place).encode()))
-    factors = salt.integers(1 << 63, size=shape, dtype=np.uint64)
-    return torch.from_numpy((np.multiply.outer(seeds, factors) >> np.uint64(56)).astype(np.uint8))
+                yield layer, noise(seed, place, layer.shape[1:])[0]

@@ -25,7 +25,7 @@ ENVIRONMENT = {
 }
 CACHE_TOKENS = 4096
 FLAGS = f"""
-    --host 127.0.0.1 --device cpu --attention-backend torch_native --disable-overlap-schedule
+    --host 127.0.0.1 --device cpu --attention-backend torch_native
     --grammar-backend none --skip-server-warmup --sleep-on-idle
     --page-size 16 --max-total-tokens {CACHE_TOKENS} --max-running-requests 4 --enable-cache-report
 """.split()
@@ -49,11 +49,13 @@ def linker_flags(pool, **settings):
 class SglangServer(ServerProcess):
     """`with SglangServer(family, model, *flags) as server:`. Leaving it is a SIGKILL."""
 
-    def __init__(self, family, model, *flags):
+    def __init__(self, family, model, *flags, overlap=False):
         env, family_flags = FAMILIES[family]
         port, self._folder = free_port(), tempfile.TemporaryDirectory(prefix="sglang")
         command = [BIN / "sglang", "serve", "--model-path", model]
         command += ["--port", port, "--nccl-port", free_port(), *FLAGS, *family_flags, *flags]
+        if not overlap:
+            command.append("--disable-overlap-schedule")
         if not (Path(model) / "tokenizer.json").exists():
             command.append("--skip-tokenizer-init")
         meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._folder.name}/ranks"}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sglang.srt.configs.model_config import is_deepseek_dsa, uses_compressed_kv_attention
 from sglang.srt.runtime_context import get_exec
 
 from vllm_kvplug.engines.sglang.interfaces import Req
@@ -43,11 +44,20 @@ def refuse_unsupported(model_config: Any, params: Any) -> None:
         "--enable-return-routed-experts, since loaded tokens have no experts to return": (
             get_exec().features.enable_return_routed_experts
         ),
+        "--enable-return-indexer-topk, since loaded tokens have no top-k to return": (
+            get_exec().features.enable_return_indexer_topk and is_sparse(model_config)
+        ),
         "a model for which SGLang turns its radix cache off": params.disable,
     }
     for what, applies in refusals.items():
         if applies:
             raise ConfigError(f"kvplug does not support {what}")
+
+
+def is_sparse(model_config: Any) -> bool:
+    """Whether an indexer picks the tokens to attend to, as in DeepSeek-V3.2 and V4."""
+    config = model_config.hf_config
+    return bool(is_deepseek_dsa(config) or uses_compressed_kv_attention(config))
 
 
 def _pools_last(model_config: Any) -> bool:

@@ -28,17 +28,23 @@ MIN_FAST_PAGE_TOKENS = 16
 
 
 def deploy(
-    model_config: Any, settings: Settings, shards: Sequence[Shard], device: torch.device, group: Any
+    model_config: Any,
+    settings: Settings,
+    shards: Sequence[Shard],
+    device: torch.device,
+    params: Any,
 ) -> tuple[Deployment, tuple[Key, Key], ChatMarks | None]:
-    """A collective of the process `group` that shares one radix tree. All its ranks get the first
-    one's namespace, secret and chat marks, so that they make the same keys and the same points."""
-    groups, host = [shard.group for shard in shards], host_of(settings)
+    """A collective of the ranks that share one radix tree. All of them get the first one's
+    namespace, secret and chat marks, so that they make the same keys and the same points."""
+    group = params.attn_tp_cache_group
+    groups, host = list(dict.fromkeys(shard.group for shard in shards)), host_of(settings)
     geometry = choose_geometry(groups, model_config.hf_config.to_dict(), settings, flags=None)
     # One rank per host hashes the weights. After a reattachment none does, since the weights may
     # have been replaced while no linker was there to see it.
     rank, first_on_host = get_parallel().attn_tp_rank, _all_gather(host, group).index(host)
     hashes = rank == first_on_host and compat.REATTACHMENT.get() is None
-    key = _all_gather(model_key(model_config, device) if hashes else None, group)[first_on_host]
+    own_key = model_key(model_config, device, has_draft=params.is_eagle) if hashes else None
+    key = _all_gather(own_key, group)[first_on_host]
     workers = _all_gather(WorkerInfo(rank, host, key, tuple(shards)), group)
     deployment = Deployment.of(geometry, workers, str(get_serving().served_model_name))
     marks = None

@@ -1,13 +1,15 @@
 """What keys cover beside SGLang's page hashes: the weights, and the settings that change KV."""
 
 import json
+import os
+import re
 from pathlib import Path
 from typing import Any
 
 import sglang
 import torch
 from blake3 import blake3
-from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_serving
+from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_serving, get_spec
 
 from vllm_kvplug.connector.identity import adapter_key, rope_follows_length, without_paths
 from vllm_kvplug.connector.weights import (
@@ -15,6 +17,7 @@ from vllm_kvplug.connector.weights import (
     local_folder,
     weights_key,
 )
+from vllm_kvplug.engines.sglang.config import is_sparse
 from vllm_kvplug.prefix.keys import Key, derive_key
 
 _MODEL_SETTINGS = (
@@ -29,10 +32,28 @@ _OTHER_SOURCES_OF_WEIGHTS = (
     "checkpoint_engine_wait_weights_before_ready",
     "modelopt_checkpoint_restore_path",
 )
+_DRAFT_SETTINGS = (
+    "enable_multi_layer_eagle",
+    "speculative_algorithm",
+    "speculative_draft_attention_backend",
+    "speculative_draft_kv_cache_dtype",
+    "speculative_draft_model_quantization",
+    "speculative_draft_window_size",
+)
+_SPARSE_KERNELS = (
+    "dsa_decode_backend",
+    "dsa_prefill_backend",
+    "dsv4_attn_backend",
+    "dsv4_prefill_backend",
+    "enable_dsa_fused_indexer",
+    "enable_flashindexer",
+)
+_SPARSE_VARIABLE = re.compile(r"SGLANG_.*(DSA|NSA|DSV4|INDEXER|COMPRESS|AITER)")
+_BLOCK_SCALED_DTYPES = ("fp4_e4m3_block16", "fp4_mx_block16", "mxfp8", "nvfp4")
 
 
-def model_key(model_config: Any, device: torch.device) -> Key | None:
-    """None if the weights, or those of an adapter loaded at start-up, are unknown."""
+def model_key(model_config: Any, device: torch.device, has_draft: bool) -> Key | None:
+    """None if the weights are unknown: the model's, its draft's or a start-up adapter's."""
     model, kernel, mamba = get_model(), get_exec().kernel, get_exec().mamba
     if model.load_format not in FORMATS_READ_FROM_THE_CHECKPOINT or any(
         getattr(model, name) for name in _OTHER_SOURCES_OF_WEIGHTS
@@ -43,6 +64,8 @@ def model_key(model_config: Any, device: torch.device) -> Key | None:
     loras = get_lora().lora_paths or ()
     adapters = [adapter_key(local_folder(each.lora_path, "adapter_config.json")) for each in loras]
     weights = [weights_key(folder), *adapters]
+    if has_draft:
+        weights.append(_draft_key(folder))
     if None in weights:
         return None
     config = without_paths(model_config.hf_config.to_dict())
@@ -66,5 +89,38 @@ def model_key(model_config: Any, device: torch.device) -> Key | None:
         settings.append([each.lora_id for each in loras])
     if get_exec().deterministic.enable_deterministic_inference:
         settings.append("deterministic")
+    if is_sparse(model_config):
+        settings.append(_sparse_kernels())
+    if is_sparse(model_config) or model.kv_cache_dtype in _BLOCK_SCALED_DTYPES:
+        # SGLang picks the kernel that quantizes these by the GPU's generation.
+        settings.append(torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
     named = [key.hex() for key in weights if key]
     return derive_key("sglang", named, json.dumps(settings, default=str))
+
+
+def _draft_key(target: Path | None) -> Key | None:
+    """MTP layers in the target's checkpoint are covered by its fingerprint."""
+    spec, model = get_spec(), get_model()
+    load_format = spec.speculative_draft_load_format or model.load_format
+    if load_format not in FORMATS_READ_FROM_THE_CHECKPOINT:
+        return None
+    settings = [str(getattr(spec, name)) for name in _DRAFT_SETTINGS]
+    path, revision = spec.speculative_draft_model_path, spec.speculative_draft_model_revision
+    folder = local_folder(path, "config.json", revision, model.download_dir) if path else target
+    if folder == target:
+        return derive_key("draft", settings)
+    if folder is None or (weights := weights_key(folder)) is None:
+        return None
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return None
+    return derive_key("draft", settings, weights.hex(), without_paths(config))
+
+
+def _sparse_kernels() -> list[object]:
+    """Kernels write index keys of one shape differently: with or without a Hadamard rotation, or
+    shuffled within a page. Flags choose them, and so do dozens of environment variables."""
+    variables = sorted(item for item in os.environ.items() if _SPARSE_VARIABLE.match(item[0]))
+    flags = [getattr(get_exec().kernel, name) for name in _SPARSE_KERNELS]
+    return [variables, flags, get_model().indexer_kv_cache_dtype]

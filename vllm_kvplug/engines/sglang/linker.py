@@ -71,9 +71,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         held = read_caches(params, components, kv_heads)
         copier = copier_for(device := held[0][1].buffers[0].device, settings.gpu_copy)
         shards = [shard for shard, _ in held]
-        deployment, keys, marks = deploy(
-            model_config, settings, shards, device, params.attn_tp_cache_group
-        )
+        deployment, keys, marks = deploy(model_config, settings, shards, device, params)
         schema, scope = deployment.schema, deployment.scopes[host_of(settings)]
         is_first_on_host = get_parallel().attn_tp_rank in deployment.first_ranks
 
@@ -82,7 +80,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         self._schema, self._geometry = schema, schema.geometry
         allocator = params.token_to_kv_pool_allocator
         self._namespace = Namespace(*keys, allocator, model_config.is_multimodal)
-        self._points = PointTracker(schema.geometry, settings, marks)
+        self._points = PointTracker(schema.geometry, settings, marks, params.is_eagle)
         # Start this host's pool and map its memory now, while an error can still stop start-up.
         client = PoolClient(settings, scope, map_memory=True)
         client.connect()

@@ -40,14 +40,24 @@ class _RequestPoints:
 
 
 class PointTracker:
-    def __init__(self, geometry: Geometry, settings: Settings, marks: ChatMarks | None) -> None:
+    def __init__(
+        self, geometry: Geometry, settings: Settings, marks: ChatMarks | None, is_eagle: bool
+    ) -> None:
         self._geometry, self.metrics = geometry, LinkerMetrics()
         self._has_state = geometry.has_states
         # SGLang tracks one state per prefill step: the last on this grid, from the step's start.
         self._grid_tokens = geometry.position_step_tokens
         if self._has_state and get_exec().mamba.enable_mamba_extra_buffer:
             self._grid_tokens = mamba_checkpoint_grid(geometry.position_step_tokens)
-        limits = EngineLimits(step_tokens=self._grid_tokens, checkpoint_tokens=self._grid_tokens)
+        # Under EAGLE a tree with no states keys each token together with the next. So a step's last
+        # page enters the tree a step late, and a hit ends at least two tokens before the prompt.
+        keys_pairs = is_eagle and not self._has_state
+        self._lag_tokens = self._grid_tokens if keys_pairs else 0
+        limits = EngineLimits(
+            step_tokens=self._grid_tokens,
+            checkpoint_tokens=self._grid_tokens,
+            lookahead_tokens=2 if keys_pairs else 0,
+        )
         self._planner = Planner(
             geometry, limits, marks, settings.resume_points, settings.min_resume_tokens
         )
@@ -70,13 +80,14 @@ class PointTracker:
         grid = self._grid_tokens
         last_state = step.start + len(step) // grid * grid
         kept = last_state if self._has_state else self._last_page(step.stop)
-        passed = [at for at in self._plan(request).pending if step.start + grid <= at < kept]
+        first = step.start + grid - self._lag_tokens
+        passed = [at for at in self._plan(request).pending if first <= at < kept]
         if not passed:
             return None
         # In a step that crosses its own branch, SGLang keeps that in place of the step's end.
         branch = _branch(request)
-        stop = branch if step.start + grid <= branch < passed[0] else passed[0]
-        return (stop - step.start) // grid * grid
+        point = branch if max(first, 1) <= branch < passed[0] else passed[0]
+        return (point + self._lag_tokens - step.start) // grid * grid
 
     def take_within(self, request: Req, end: int) -> Points:
         """The points up to `end`, where a node ends. A model with states has none inside a node."""

@@ -14,3 +14,12 @@ class PlainCpu(CpuSRTPlatform):
 
     def support_mamba_cache_extra_buffer(self):
         return True
+
+    def supports_speculative_algorithm(self, algorithm):
+        return True
+
+    def supports_speculative_draft_attention_backend(self, algorithm, backend):
+        return True
+
+    def get_default_speculative_draft_attention_backend(self, algorithm):
+        return "triton"
