@@ -1,5 +1,8 @@
 """A prefill engine and a decode engine, driven as a router drives them."""
 
+import random
+import select
+import socket
 import time
 
 import pytest
@@ -145,6 +148,57 @@ def test_a_second_turn_computes_and_moves_only_its_new_tokens_and_one_state(pair
     assert moved[3] - moved[2] == moved[1] - moved[0] > 0
 
 
+@pytest.mark.parametrize(
+    "blueprint",
+    [
+        pytest.param(HYBRID.but(async_scheduling=False), id="hybrid"),
+        pytest.param(HYBRID.but(async_scheduling=True), id="async"),
+        pytest.param(HYBRID.but(speculation="mtp"), id="mtp"),
+        pytest.param(HYBRID.but(pp=2), id="pp"),
+        pytest.param(HYBRID.but(prefix_match_unit=16), id="finer hashes"),
+        pytest.param(HYBRID.but(enable_prefix_caching=False), id="no prefix caching"),
+        pytest.param(WINDOWED, id="window"),
+    ],
+)
+def test_a_crowd_that_fills_both_engines_is_handed_over(pair, blueprint):
+    """Its prompts share prefixes, and need several times the blocks that an engine has."""
+    prefill, decode = pair(blueprint.but(blocks=64, max_model_len=416))
+    rng = random.Random(0)
+    prompts = [tokens(rng.randrange(200)) + tokens(rng.randrange(5, 200), n) for n in range(1, 33)]
+    sent, received = [prefill.submit(each, **sending(FOR_DECODE)) for each in prompts], []
+
+    def route():
+        prefill.step()
+        for job in [job for job in sent if job.finished]:
+            sent.remove(job)
+            received.append(decode.submit(job.prompt, 5, **sending(job.kv_transfer_params)))
+        return not sent
+
+    decode.step_until(route)
+    prefill.drain()
+    decode.drain()
+    computed = [len(job.prompt) - job.reused for job in received]
+    assert computed == [1] * 32, (prefill.figures, decode.figures)
+
+
+@pytest.mark.parametrize("ending", ["stored", "preempted", "aborted"])
+def test_with_no_spare_block_prefill_waits_until_its_state_is_stored(pair, ending):
+    prefill, decode = pair(HYBRID)
+    prefill.copiers[0].stores.clear()
+    pending = prefill.scheduler.connector._scheduler.pending_stores
+    pending.take_spare_blocks = lambda count: None
+    sent = prefill.submit(PROMPT, **sending(FOR_DECODE))
+    for _ in range(20):
+        prefill.step()
+    assert (prefill.scheduler.running[0].num_computed_tokens, sent.finished) == (429, False)
+    if ending == "preempted":
+        prefill.preempt()
+    elif ending == "aborted":
+        prefill.abort(sent)
+    prefill.finish()
+    assert decode.run(PROMPT, **sending(sent.kv_transfer_params)).reused == 429
+
+
 @pytest.fixture(params=["one pool", "peer", "mooncake"])
 def pools(request, shared_pool, running_peers):
     """The prefill engine's and the decode engine's. List it before `start`."""
@@ -283,7 +337,7 @@ def test_a_pool_that_is_lost_in_mid_hand_over_costs_a_recompute(start, side, fau
         prefill.pools = decode.pools = ()
 
 
-def test_a_receipt_for_other_keys_is_not_waited_for(pair):
+def test_a_receipt_for_other_keys_is_not_waited_for(pair, warnings):
     prefill, decode = pair(HYBRID.with_settings(lookup_timeout=3600))
     params = prefill.run(PROMPT, **sending(FOR_DECODE), cache_salt="other").kv_transfer_params
     key = params["kvplug_hand_over"]["key"]
@@ -291,12 +345,14 @@ def test_a_receipt_for_other_keys_is_not_waited_for(pair):
         forged = params | {"kvplug_hand_over": {"position": position, "key": key}}
         assert decode.run(tokens(430, seed), **sending(forged)).reused == 0
     assert decode.figures["hand_overs mismatched"] == 5
+    assert sum("has other keys" in each for each in warnings()) == 1
 
 
-def test_a_hand_over_that_never_comes_is_waited_for_once(pool, start):
+def test_a_hand_over_that_never_comes_is_waited_for_once(pool, start, warnings):
     engine = start(HYBRID.with_settings(lookup_timeout=1.5), pool)  # A miss this old is retried.
     assert engine.run(PROMPT, **sending({"do_remote_prefill": True})).reused == 0
     assert pool.stats().latencies["fetch"].count == 1
+    assert any("`storage` lists every prefill host" in each for each in warnings())
 
 
 def test_malformed_fields_cost_one_wait_and_a_miss(start):
@@ -311,6 +367,15 @@ def test_malformed_fields_cost_one_wait_and_a_miss(start):
     ]
     engine.drain()
     assert {(job.reused, len(job.reply)) for job in jobs} == {(0, 2)}
+
+
+def test_a_host_that_a_request_names_is_never_dialled(start):
+    engine = start(HYBRID.with_settings(lookup_timeout=0.2))
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        host, port = bait.getsockname()
+        params = {"do_remote_prefill": True, "remote_host": host, "remote_port": port}
+        assert engine.run(PROMPT, **sending(params)).reused == 0
+        assert select.select([bait], [], [], 0)[0] == []
 
 
 def test_prefill_returns_no_receipt_where_decode_could_use_none(start):

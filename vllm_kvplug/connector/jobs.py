@@ -30,6 +30,8 @@ class Snapshot:
     tables: Tables
     block_copies: Sequence[BlockCopy] = ()
     """They fill blocks of `tables`, and must run before the engine's next forward pass."""
+    is_running_state: bool = False
+    """If so, the request's next step would overwrite it, and must wait for the store."""
 
     def reads(self, geometry: Geometry) -> Iterator[tuple[int, Sequence[int], range]]:
         """Each group's index and table, and the tokens read from it."""

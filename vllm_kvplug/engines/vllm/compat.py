@@ -33,6 +33,7 @@ _NEEDED = (
     (output, "KVConnectorBlockState"),
 )
 _STEP_END = "kvplug_step_end"
+_PAUSED = "kvplug_is_paused"
 _JOIN = "kvplug_join"
 _RELEASE_PARAMETERS = ["request_id", "processed_computed_tokens", "num_prompt_tokens"]
 
@@ -140,11 +141,18 @@ def hook_step_ends(
     return True
 
 
+def set_paused(request: VllmRequest, is_paused: bool) -> None:
+    """A paused request keeps its blocks, but gets no step. It needs `hook_step_ends`."""
+    setattr(request, _PAUSED, is_paused)
+
+
 def _with_step_end(original: Callable[[Any, Any, int, int], int]) -> Callable[..., int]:
     @functools.wraps(original)
     def wrapper(
         self: Any, request: VllmRequest, num_computed_tokens: int, num_new_tokens: int
     ) -> int:
+        if getattr(request, _PAUSED, False):
+            return 0
         # This runs per request and step. vLLM never shortens a decode, so we skip the call.
         if num_new_tokens > 0 and num_computed_tokens >= request.num_tokens - 1:
             return num_new_tokens

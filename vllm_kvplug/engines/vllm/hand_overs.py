@@ -8,6 +8,8 @@
 4. Decode ends the lease when it has loaded the point, has given up on it, or is aborted.
 """
 
+import logging
+
 from vllm.v1.request import RequestStatus as VllmStatus
 
 from vllm_kvplug.connector.hand_over import (
@@ -25,7 +27,14 @@ from vllm_kvplug.engines.vllm.metrics import ConnectorStats
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.rpc.protocol import EndHandOver, OpenHandOver
 
+logger = logging.getLogger(__name__)
+
 _FAILED = (VllmStatus.FINISHED_ABORTED, VllmStatus.FINISHED_ERROR)
+_ADVICE = {
+    "missed": "did not arrive in time. Check that this pool's `storage` lists every prefill host",
+    "mismatched": "has other keys than its prompt. Check that the prefill engine has the same "
+    "weights, parallel sizes, dtypes, drafter and chunk_tokens",
+}
 
 
 class HandOvers:
@@ -37,6 +46,7 @@ class HandOvers:
         """On prefill: the running requests whose lease is open."""
         self._awaited: dict[str, Key | None] = {}
         """On decode: the lease that each request has yet to end, or None once it has."""
+        self._unsaid = dict(_ADVICE)
 
     def add(self, request: VllmRequest, state: RequestState) -> None:
         """Call before the request's first lookup, and again after a preemption."""
@@ -78,6 +88,8 @@ class HandOvers:
             arrived = max(state.loaded.stop, state.local_tokens) >= state.incoming.position
             outcome = "received" if arrived else "missed"
         self._stats.add(1, "hand_overs", outcome)
+        if advice := self._unsaid.pop(outcome, None):
+            logger.warning("kvplug recomputes a prompt whose hand-over %s", advice)
 
     def finish(self, request: VllmRequest) -> dict[str, object] | None:
         """The `kv_transfer_params` to return, if the request has left a hand-over."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_kvplug.connector.jobs import StoreJob
+from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.interfaces import BlockPool, VllmRequest
 from vllm_kvplug.projection.geometry import Geometry
 
@@ -46,6 +47,8 @@ class PendingStores:
         self._block_pool.touch([block for block in blocks if block.block_id not in spares])
         store_id = next(self._ids)
         self.by_id[store_id] = PendingStore(request, job, blocks, self._workers)
+        if _reads_running_state(job):
+            compat.set_paused(request, True)
         return store_id
 
     def report(self, workers_by_store: Mapping[int, int]) -> list[PendingStore]:
@@ -56,5 +59,11 @@ class PendingStores:
                 store.workers_left -= workers
                 if store.workers_left == 0:
                     self._block_pool.free_blocks(store.blocks)
+                    if _reads_running_state(store.job):
+                        compat.set_paused(store.request, False)
                     ended.append(self.by_id.pop(store_id))
         return ended
+
+
+def _reads_running_state(job: StoreJob) -> bool:
+    return any(snapshot.is_running_state for snapshot in job.snapshots)

@@ -7,6 +7,7 @@ overwrites it. A state is stored only if we know for certain which position it i
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from vllm_kvplug.connector.jobs import BlockCopy, Snapshot, StoreJob, Tables, snapshot_at
@@ -162,6 +163,9 @@ class PrefillStores:
         if running is None:
             return None
         if (spares := self._pending.take_spare_blocks(len(self._states))) is None:
+            if state.outgoing and state.outgoing.position == position:
+                # Decode would redo the prefill, so waiting for the store is the lesser cost.
+                return replace(running, is_running_state=True)
             self._stats.skipped(kind, "no_free_block")
             return None
         targets = dict(zip(self._states, spares, strict=True))
