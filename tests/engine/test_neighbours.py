@@ -8,7 +8,7 @@ import pytest
 from tests.support.chat_models import add_chat_template
 from tests.support.controls import memory_of, zeroed
 from tests.support.forked_vllm import ForkedVllm
-from tests.support.pools import free_port
+from tests.support.router import nixl_environment
 from tests.support.tiny_models import SHAPE, build_tiny_model, wait_out_the_second
 from tests.support.vllm_server import RIGHT_GAP, connector_flags, started_together, tokens
 
@@ -84,14 +84,8 @@ def beside_nixl(model, pool, role, nixl_first):
     children = [json.loads(connector_flags(pool)[1]), nixl][:: -1 if nixl_first else 1]
     config = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
     config["kv_connector_extra_config"] = {"connectors": children}
-    loopback = {
-        "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
-        "UCX_NET_DEVICES": "lo",
-        "UCX_TLS": "tcp,self",
-    }
     flags = "--kv-transfer-config", json.dumps(config)
-    return ForkedVllm(model, *flags, cache_bytes=32 << 20, max_tokens=2048, env=loopback)
+    return ForkedVllm(model, *flags, cache_bytes=32 << 20, max_tokens=2048, env=nixl_environment())
 
 
 def test_prefill_and_decode_over_nixl_with_kvplug_beside_it_in_either_order(model_of, pool):

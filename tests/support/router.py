@@ -1,12 +1,13 @@
-"""The real `vllm-router` in front of a prefill and a decode server."""
+"""The real `vllm-router` in front of a prefill and a decode server, as the example starts it."""
 
+import os
 from pathlib import Path
 
 from tests.support.pools import free_port
 from tests.support.servers import ServerProcess
 from tests.support.vllm_server import VllmServer
 
-ROUTER = Path(__file__).parents[2] / ".venv-router/bin/vllm-router"
+ROOT = Path(__file__).parents[2]
 FOR_DECODE = {"do_remote_decode": True, "do_remote_prefill": False} | dict.fromkeys(
     ["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"]
 )
@@ -17,12 +18,12 @@ class Router(VllmServer):
     """It answers `complete` and `chat` as a server does. Their `reused` is prefill's hit."""
 
     def __init__(self, prefill, decode):
-        port = free_port()
-        command = [ROUTER, "--vllm-pd-disaggregation", "--log-level", "warning"]
+        port, urls = free_port(), (server.http.base_url for server in (prefill, decode))
+        command = [ROOT / "examples/prefill_decode/router.sh", *urls, "--log-level", "warning"]
         command += ["--host", "127.0.0.1", "--port", port]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        command += ["--prefill", prefill.http.base_url, "--decode", decode.http.base_url]
-        ServerProcess.__init__(self, command, port, {"NO_PROXY": "127.0.0.1"}, "/health")
+        env = {"PATH": f"{ROOT / '.venv-router/bin'}:{os.environ['PATH']}", "NO_PROXY": "127.0.0.1"}
+        ServerProcess.__init__(self, command, port, env, "/health")
 
 
 def computed_tokens(server):

@@ -113,7 +113,8 @@ class VllmServer(ServerProcess):
             for position in choice["logprobs"]["content"]
         ]
         prompt, text = response["prompt_token_ids"], choice["message"]["content"]
-        return Answer(prompt, choice["token_ids"], logprobs, reused, seconds, text)
+        told = response.get("kv_transfer_params")
+        return Answer(prompt, choice["token_ids"], logprobs, reused, seconds, text, told)
 
     def _generate(self, route, body):
         greedy = {"temperature": 0, "ignore_eos": True}
