@@ -83,7 +83,7 @@ def test_the_states_dtype_reaches_the_command_only_of_a_hybrid(kvplug):
     [
         ("kimi-k3 --tp 8", "fine chunks", "whole blocks"),
         ("llama-3.1-8b --pp 2", "fine chunks", "refused"),
-        ("llama-3.1-8b --kv-cache-dtype nvfp4", "whole blocks", "refused"),
+        ("llama-3.1-8b --kv-cache-dtype nvfp4", "whole blocks", "whole blocks"),
         ("minimax-m3", "whole blocks", "refused"),
     ],
 )
@@ -108,3 +108,9 @@ def test_a_trace_can_be_replayed_on_the_newer_kinds_of_cache(kvplug, save, name)
             "replay", trace, "--pool-size 64GiB --model", model, "--states", states
         )
         assert 0.3 < result["token_hit_rate"] <= 40 / 84
+
+
+@pytest.mark.parametrize("model", ["deepseek-v3.2", "deepseek-v4-flash"])
+def test_sglang_caches_deepseeks_sparse_models_with_mtp(kvplug, model):
+    engines = kvplug.json("plan", model, "--speculative-tokens 3")["engines"]
+    assert engines["sglang"]["result"] == "whole blocks"

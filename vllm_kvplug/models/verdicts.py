@@ -34,12 +34,13 @@ def on_vllm(groups: Sequence[Group]) -> Verdict:
 
 
 def on_sglang(model: Model, flags: EngineFlags, kv_dtype: str) -> Verdict:
+    # Of sparse models, kvplug knows SGLang's pools for those with MLA, and for DeepSeek-V4.
+    replays = any(extra.kind == "replayed" for extra in model.extra)
+    is_unknown = bool(model.attention and model.is_sparse) or replays
     refusals = {
         "SGLang allows no PP with this linker; use TP": flags.pp > 1,
-        "kvplug does not store a drafter's KV; drop speculation": flags.speculative_tokens > 0,
-        "kvplug does not know SGLang's pool for this sparse attention; use vLLM": model.is_sparse,
-        f"kvplug knows no {kv_dtype} pool in SGLang; use fp8": kv_dtype == "nvfp4"
-        or kv_dtype.endswith("per_token_head"),
+        "kvplug does not know SGLang's pool for this sparse attention; use vLLM": is_unknown,
+        f"kvplug knows no {kv_dtype} pool in SGLang; use fp8": kv_dtype.endswith("per_token_head"),
     }
     if reason := next((reason for reason, applies in refusals.items() if applies), None):
         return Verdict(Result.REFUSED, reason)
