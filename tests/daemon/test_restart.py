@@ -15,6 +15,7 @@ from tests.support.commands import free_address, kvplug, scrape
 from tests.support.pools import KVPLUG, NEWER_KVPLUG, PoolProcess, kvplug_after, wait_until
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from tests.support.restarts import before, restart, restart_command
+from vllm_kvplug.client.admin import stop_pool
 from vllm_kvplug.errors import ConfigError, PoolError
 from vllm_kvplug.prefix.queries import Fetch, Match
 from vllm_kvplug.rpc.endpoint import answers, log_path
@@ -175,6 +176,21 @@ def test_the_process_that_a_supervisor_watches_lives_as_long_as_the_pool(wrapper
         assert pool.wait() == 0
         assert not pool.socket.exists()
         assert "Traceback" not in pool.log
+
+
+def test_a_second_restart_is_refused_and_a_stop_ends_both_processes(pool):
+    pid_file = pool.folder / "successor.pid"
+    stuck = before("apply", f"print(os.getpid(), file=open('{pid_file}', 'w')); time.sleep(600)")
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(restart, pool, stuck)
+        successor = int(wait_until(lambda: pid_file.exists() and pid_file.read_text()))
+        with pytest.raises(PoolError, match="another restart is under way"):
+            restart(pool)
+        assert stop_pool(pool.socket)
+    assert isinstance(first.exception(), PoolError)
+    assert pool.wait() == 0
+    wait_until(lambda: not is_running(successor))
+    assert "Traceback" not in pool.log
 
 
 def test_a_supervisor_sees_the_crash_of_a_successor(pool):

@@ -2,26 +2,28 @@
 
 import asyncio
 import contextlib
+import random
+from functools import partial
 from unittest import mock
 
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import invariant, precondition, rule
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from tests.shm import test_life_cycle as life_cycle
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from vllm_kvplug.daemon.requests import RequestHandler
-from vllm_kvplug.daemon.restart import shrink
+from vllm_kvplug.daemon.restart import export, shrink
 from vllm_kvplug.daemon.restart.adopt import IndexAdoption
 from vllm_kvplug.daemon.restart.export import IndexExport
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.queries import Match
 from vllm_kvplug.rpc.protocol import Commit, Watch
 from vllm_kvplug.shm.allocator import Allocator
+from vllm_kvplug.shm.clears import EVERYTHING, Target
 from vllm_kvplug.shm.memory import PAGE_BYTES
 from vllm_kvplug.shm.pool import Pool
+from vllm_kvplug.shm.quarantine import Quarantine
 from vllm_kvplug.shm.retention import Rules
 from vllm_kvplug.shm.slots import slot_bytes
 
@@ -77,55 +79,98 @@ def accounts(pool):
 
 
 class WithRestarts(life_cycle.LifeCycle):
+    """Driven by `storm`, since Hypothesis seldom lines up a lease, a clear and a whole restart."""
+
     rules_of_pool = Rules(ttl=3600, pin_budget=1.0)
     transfer = None
 
-    @precondition(lambda self: not self.transfer)
-    @rule(size_bytes=st.sampled_from([FULL_BYTES, FULL_BYTES, 600 << 10, 300 << 10]))
-    def begin_restart(self, size_bytes):
-        with contextlib.suppress(PoolError), mock.patch.object(shrink, "PATIENCE_S", 0):
-            asyncio.run(shrink.vacate(self.pool, self.view, size_bytes))
-            self.view[size_bytes:] = bytes(FULL_BYTES - size_bytes)
-            self.transfer = Transfer(self.pool, size_bytes)
-
-    @precondition(lambda self: self.transfer)
-    @rule(steps=st.integers(1, 8))
-    def send_some(self, steps):
-        with mock.patch("vllm_kvplug.daemon.restart.export._BATCH_ENTRIES", 2):
-            for _ in range(steps):
+    def advance_restart(self, rng):
+        if not self.transfer:
+            size_bytes = rng.choice([FULL_BYTES, FULL_BYTES, 600 << 10, 300 << 10])
+            with contextlib.suppress(PoolError):  # A lease is in the way.
+                asyncio.run(shrink.vacate(self.pool, self.view, size_bytes))
+                self.view[size_bytes:] = bytes(FULL_BYTES - size_bytes)
+                self.transfer = Transfer(self.pool, size_bytes)
+        elif rng.random() < 0.7:
+            for _ in range(rng.randint(1, 8)):
                 self.transfer.step()
+        else:
+            self.end_restart()
 
-    @precondition(lambda self: self.transfer)
-    @rule()
     def end_restart(self):
-        with mock.patch("vllm_kvplug.daemon.restart.export._BATCH_ENTRIES", 2):
-            successor = dict(zip(self.sessions, self.transfer.finish(self.sessions), strict=True))
+        successor = dict(zip(self.sessions, self.transfer.finish(self.sessions), strict=True))
         assert contents(self.transfer.new) == contents(self.pool)
         assert accounts(self.transfer.new) == accounts(self.pool)
         self.pool, self.sessions, self.transfer = self.transfer.new, [*successor.values()], None
         self.pins = [(successor[session], *rest) for session, *rest in self.pins]
         self.reservations = [(successor[session], *rest) for session, *rest in self.reservations]
 
-    @invariant()
-    def leases_and_bytes_add_up(self):
-        """No page of an open lease is free, even if its entry was moved or cleared."""
+    def no_leased_page_is_free(self):
+        """Even if its entry was moved or cleared."""
         leased = [s for *_, g in self.pins + self.reservations for s in g.chunks + g.points]
         for start, stop in self.pool.allocator._stop_of.items():
             assert not any(start <= e.offset_bytes < stop for slot in leased for e in slot.extents)
 
     def teardown(self):
-        if self.transfer:
-            self.end_restart()
-        self.pins, self.reservations = [], []
+        self.transfer = None
         for client in range(len(self.sessions)):
             self.die(client)
-        self.begin_restart(FULL_BYTES)
+        asyncio.run(shrink.vacate(self.pool, self.view, FULL_BYTES))
+        self.transfer = Transfer(self.pool, FULL_BYTES)
         self.end_restart()
         super().teardown()
 
 
-TestWithRestarts = pytest.mark.slow(WithRestarts.TestCase)
-TestWithRestarts.settings = settings(life_cycle.TestLifeCycle.settings, max_examples=100)
+@mock.patch.object(shrink, "PATIENCE_S", 1e-9)
+@mock.patch.object(shrink, "_SLICE_S", 0)
+@mock.patch.object(export, "_BATCH_ENTRIES", 2)
+def storm(seed, steps=400):
+    rng, state = random.Random(seed), WithRestarts()
+    for _ in range(steps):
+        client, pick, yes = rng.randrange(4), rng.randrange(8), rng.random() < 0.7
+        tokens = [word for _ in range(rng.randint(1, 4)) for word in [rng.randint(0, 1)] * 24]
+        actions = [
+            (8, partial(state.advance_restart, rng)),
+            (5, partial(state.store, client, tokens, yes)),
+            (2, partial(state.reserve, client, tokens, 0, yes)),
+            (2 * len(state.reservations), partial(state.end_reservation, pick, yes)),
+            (4 * bool(state.prompts), partial(state.pin_what_a_lookup_finds, pick)),
+            (2 * len(state.pins), partial(state.unpin, pick)),
+            (0.2 * bool(state.prompts), partial(state.retain, pick)),
+            (0.5, partial(state.clear, rng.choice([EVERYTHING, Target("hybrid")]))),
+            (0.5, partial(state.die, client)),
+        ]
+        weights, calls = zip(*actions, strict=True)
+        rng.choices(calls, weights)[0]()
+        state.pinned_bytes_are_right()
+        state.no_leased_page_is_free()
+    state.teardown()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(10))
+def test_restarts_at_any_point_keep_the_index_and_every_leased_byte(seed):
+    storm(seed)
+
+
+def forgetting(field, state=IndexExport.state):
+    return lambda export: replace(state(export), **{field: []})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "bug",
+    [
+        (IndexExport, "state", forgetting("quarantined")),
+        (IndexExport, "state", forgetting("progress")),
+        (IndexExport, "_note_evicted", lambda *_: None),
+        (Quarantine, "add", lambda self, slots: list(map(self._allocator.free, slots))),
+        (shrink, "_copy", lambda *_: None),
+    ],
+)
+def test_the_storm_finds_a_planted_bug(bug):
+    with mock.patch.object(*bug), pytest.raises((AssertionError, ValueError)):
+        list(map(storm, range(10)))
 
 
 def store(handler, prompt, view):
