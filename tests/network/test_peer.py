@@ -128,7 +128,7 @@ def test_a_peer_lost_mid_transfer_is_an_error_until_it_returns(peer, shelf, conn
             peer.seed(None, shelf, [record])
         peer.thaw()
         assert tier.get([again := shelf.blank(record)], WAIT_S) == [True]
-        assert shelf.read(again) == shelf.read(record)
+        assert shelf.payload(again) == shelf.payload(record)
         assert shelf.read(place) == left
 
 
@@ -144,12 +144,14 @@ def test_a_pinned_record_outlives_eviction_and_its_slot_is_sealed_anew(
         for record in records[1:3]:
             peer.seed(None, shelf, [record])
         assert tier.exists(ids, WAIT_S) == [True, False, True, False]
-        assert channel.read(records[0].size_bytes, deadline_in(WAIT_S)) == shelf.read(records[0])
+        place = shelf.blank(records[0])
+        shelf.write(place, channel.read(place.size_bytes, deadline_in(WAIT_S)))
+        assert shelf.payload(place) == shelf.payload(records[0])
         ask(channel, EndRead(), Done)
     for record in (records[3], records[1]):  # One of them takes the first one's slot.
         peer.seed(None, shelf, [record])
     assert tier.exists(ids, WAIT_S) == [False, True, False, True]
-    place = shelf.blank(records[0])
     for record in (records[3], records[1]):
-        assert tier.get([type(place)(record.id, place.extents)], WAIT_S) == [True]
-        assert shelf.read(place) == shelf.read(record)
+        place = type(place)(record.id, place.extents)
+        assert tier.get([place], WAIT_S) == [True]
+        assert shelf.payload(place) == shelf.payload(record)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import manage
 from tests.support.controls import memory_of, zeroed
 from tests.support.conversations import drained
 from tests.support.pools import PoolProcess, wait_until
@@ -108,6 +109,23 @@ class TestDense(Family):
         assert run.resend(*run.take()) == self.resend_tokens
         (tier,) = run.pool.stats().tiers.values()
         assert tier["hits"] == 2 + 1  # The chunks, and the resume point.
+
+    def test_a_tenant_is_cleared_from_memory_and_disk_and_another_pins(self, run):
+        def ask(salt, **options):
+            sampling = {"max_new_tokens": 2, "temperature": 0, "custom_params": options}
+            return run.server.complete(tokens(300, 104), cache_salt=salt, sampling_params=sampling)
+
+        cold, _ = ask("cleared"), ask("kept", kvplug_pin=600)
+        run.server.forget()
+        wait_until(lambda: drained(run.pool.stats()))
+        with ThreadPoolExecutor(1) as clients:
+            kept = clients.submit(ask, "kept")
+            (disk,) = manage(run.pool, "clear", "--salt", "cleared", "--yes")["tiers"]
+        answers = ask("cleared"), kept.result()
+        assert [answer.reused for answer in answers] == [0, 288]
+        assert all(answer.gap(cold) < self.right_gap for answer in answers)
+        assert disk["deleted_records"]
+        assert manage(run.pool, "ls", "--salt", "kept")["contents"][0]["pinned_bytes"]
 
     def test_vllm_shares_the_pool_and_neither_gets_the_others_bytes(self, run):
         (sglangs,) = run.take()

@@ -21,6 +21,7 @@ from collections import Counter
 from importlib.util import find_spec
 from unittest import mock
 
+from tests.soak.clears import Clears
 from tests.soak.growth import grown, trends, usage
 from tests.soak.load import Tally, run_client
 from tests.soak.starter import starter
@@ -53,6 +54,7 @@ class Soak:
                 pool_timeout=DEADLINE_S, autostart=True, pool_size=POOL_SIZE, **unlucky_settings
             ),
         ]
+        self.clears = Clears([steady.socket, unlucky.socket])
         self.tallies = [_fork.RawValue(Tally) for _ in range(CLIENTS)]
         self.clients = [self._start_client(tally) for tally in self.tallies]
         self.counts = Counter()
@@ -60,7 +62,8 @@ class Soak:
 
     def run(self, seconds, kills):
         pool_kills = kills // 3
-        events = [self.kill_pool] * pool_kills + [self.kill_client] * (kills - pool_kills)
+        events = [self.clear] * (kills // 3)
+        events += [self.kill_pool] * pool_kills + [self.kill_client] * (kills - pool_kills)
         events += [self.freeze] * (kills // 6)
         events += [self.restart] * (kills // 6)
         self.rng.shuffle(events)
@@ -74,6 +77,11 @@ class Soak:
         log = self.steady.log + log_path(self.unlucky.socket).read_text()
         if "Traceback" in log:
             raise Failure(f"a pool logged an exception:\n{log[log.index('Traceback') :][:2000]}")
+
+    def clear(self):
+        self._await_hits()
+        self.counts["cleared_entries"] += self.clears.clear(self.rng)
+        self.counts["clears"] += 1
 
     def kill_pool(self):
         self._await_hits()
@@ -142,7 +150,7 @@ class Soak:
 
     def _start_client(self, tally):
         tally.alive_at = time.monotonic()
-        arguments = self.settings, tally, self.rng.random(), self.started_at
+        arguments = self.settings, tally, self.rng.random(), self.started_at, self.clears
         client = _fork.Process(target=run_client, args=arguments)
         client.start()
         return client
@@ -177,6 +185,8 @@ class Soak:
     def _inspect(self):
         if any(tally.wrong_loads for tally in self.tallies):
             raise Failure("a load had wrong bytes")
+        if any(tally.cleared_loads for tally in self.tallies):
+            raise Failure("a load had cleared bytes")
         for client, tally in zip(self.clients, self.tallies, strict=False):
             if not client.is_alive():
                 raise Failure("a client crashed")

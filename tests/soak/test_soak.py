@@ -16,6 +16,7 @@ def test_a_minute_of_kills_gives_no_wrong_byte_no_hang_and_no_growth():
     assert report["entries_kept_by_restarts"]
     assert report["tier_hits"]
     assert report["faults"]
+    assert report["cleared_entries"]
 
 
 @pytest.mark.slow
@@ -26,6 +27,16 @@ def test_a_pool_that_publishes_unfinished_slots_fails_the_soak():
     )
     report = soak(seconds=120, kills=180, seed=1, command=careless, disk=False)
     assert "a load had wrong bytes" in report["failures"]
+
+
+@pytest.mark.slow
+def test_a_pool_that_lets_stores_in_flight_outlive_a_clear_fails_the_soak():
+    careless = kvplug_after(
+        "from vllm_kvplug.shm.pool import Pool; drop = Pool.drop\n"
+        "Pool.drop = lambda self, top: [] if top.holds else drop(self, top)"
+    )
+    report = soak(seconds=120, kills=180, seed=1, command=careless, disk=False)
+    assert "a load had cleared bytes" in report["failures"]
 
 
 def test_a_steady_leak_counts_as_growth_but_warming_up_and_bursts_do_not():

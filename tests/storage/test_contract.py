@@ -10,6 +10,7 @@ from tests.storage.backends import S3, TIMEOUT_S, Backend, Disk, Redis, RedisTls
 from tests.storage.network_backends import Mooncake, Peer
 from tests.support.records import record_id
 from vllm_kvplug.errors import TierError
+from vllm_kvplug.shm.slots import HEADER_BYTES
 from vllm_kvplug.storage.record import Verdict, check
 from vllm_kvplug.storage.tier import Record
 
@@ -34,7 +35,7 @@ def returns(tier, shelf, records, pieces=1):
     places = [shelf.blank(record, pieces) for record in records]
     if not all(tier.get(places, TIMEOUT_S)):
         return False
-    assert [shelf.read(place) for place in places] == [shelf.read(record) for record in records]
+    assert [*map(shelf.payload, places)] == [*map(shelf.payload, records)]
     return True
 
 
@@ -59,7 +60,7 @@ def test_missing_keys_are_misses_among_hits(backend, tier, shelf):
     places = [shelf.blank(record) for record in records]
     assert tier.exists([record.id for record in records], TIMEOUT_S) == [False, True] * 3
     assert tier.get(places, TIMEOUT_S) == [False, True] * 3
-    assert [*map(shelf.read, places[1::2])] == [*map(shelf.read, records[1::2])]
+    assert [*map(shelf.payload, places[1::2])] == [*map(shelf.payload, records[1::2])]
     assert tier.exists([records[1].id._replace(label="another shard")], TIMEOUT_S) == [False]
 
 
@@ -71,7 +72,7 @@ def test_threads_each_get_their_own_bytes(backend, tier, shelf):
     with ThreadPoolExecutor(4) as threads:
         batches = [places[start : start + 4] for start in range(0, 48, 4)]
         assert all(threads.map(lambda batch: all(tier.get(batch, TIMEOUT_S)), batches))
-    assert [*map(shelf.read, places)] == [*map(shelf.read, records)]
+    assert [*map(shelf.payload, places)] == [*map(shelf.payload, records)]
 
 
 @every
@@ -102,6 +103,17 @@ def test_a_discarded_record_can_be_written_again(tier, shelf):
     assert tier.exists([record.id], TIMEOUT_S) == [False]
     assert tier.put([record], TIMEOUT_S) == [True]
     assert returns(tier, shelf, [record])
+
+
+@writable
+def test_a_scan_deletes_only_the_unwanted_or_says_that_it_cannot_list(backend, tier, shelf):
+    records = [shelf.sealed(n, 5000) for n in range(6)]
+    backend.seed(tier, shelf, records)
+    unwanted = {shelf.read(record)[:HEADER_BYTES] for record in records[::2]}
+    deleted = tier.delete_where(unwanted.__contains__)
+    assert deleted == (None if isinstance(backend, Mooncake | Table) else 3)
+    found = tier.get([shelf.blank(record) for record in records], TIMEOUT_S)
+    assert found == [deleted is None, True] * 3
 
 
 @writable

@@ -55,7 +55,7 @@ def test_no_edit_passes_even_with_the_header_checksum_mended(at, junk, mended):
 
 @seeded
 @given(
-    st.sampled_from([0, 1, 2, 0xFFFFFFFF]),
+    st.sampled_from([0, 1, 2, 3, 0xFFFFFFFF]),
     st.binary(max_size=700),
     st.booleans(),
     st.integers(1, 9000),
@@ -65,7 +65,7 @@ def test_junk_is_never_valid_and_never_an_error(version, junk, framed, payload_b
     if framed:
         junk = version.to_bytes(4, "little") + junk.ljust(HEADER_BYTES, b"\0")
         junk = MAGIC + xxh3_64_digest(junk[: HEADER_BYTES - 16]) + junk
-    expected = Verdict.NEWER if framed and version > 1 else Verdict.DAMAGED
+    expected = Verdict.NEWER if framed and version > 2 else Verdict.DAMAGED
     assert verdict_on(junk, like, pieces=2) is expected
 
 
@@ -82,7 +82,7 @@ def test_a_short_or_misplaced_record_is_damage(shelf):
 
 def test_a_later_version_is_not_damage():
     record, data = sealed(100)
-    fields = (2).to_bytes(4, "little") + b"anything".ljust(HEADER_BYTES - 20)
+    fields = (3).to_bytes(4, "little") + b"anything".ljust(HEADER_BYTES - 20)
     assert verdict_on(data[:8] + xxh3_64_digest(fields) + fields, record) is Verdict.NEWER
 
 

@@ -21,6 +21,7 @@ from vllm_kvplug.prefix.lookup import Hit, TierCosts, look_up, run
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
 from vllm_kvplug.rpc.protocol import Commit, Pin, Reserve
+from vllm_kvplug.shm.clears import ClearLog
 from vllm_kvplug.storage.record import record_name
 
 FIXTURE = Path(__file__).with_name("v1")
@@ -62,8 +63,20 @@ def test_the_fixture_is_what_the_docs_describe():
     assert {blake3(b"record" + id).hexdigest(): data for id, data in described.items()} == STORED
 
 
-def test_this_release_writes_the_same_records_and_marks_cells_in_place_of_digits():
+def tag(name):
+    return blake3(b'["kvplug/1","clear","%s"]' % name).digest()[:8]
+
+
+def with_origin(record, origin):
+    payload = record[512:]
+    fields = little(2) + record[20:32] + xxh3_128_digest(payload + origin) + record[48:480] + origin
+    return record[:8] + xxh3_64_digest(fields) + fields + payload
+
+
+def test_this_release_adds_an_origin_to_records_and_marks_cells_in_place_of_digits():
     with TieredPool(tier := DictTier()) as pool:
+        pool.pool.now = lambda: 1_800_000_000
+        pool.pool.learn_clears(ClearLog.decode(tag(b"fixture") + bytes(8) + little(77, 8)))
         talker = pool.talker(SCOPE)
         granted = talker.call(Reserve(KEYS, 0, [POINT], [0, 1]))
         for view, payload in zip(payloads_in(talker.view, granted), PAYLOADS, strict=True):
@@ -73,6 +86,8 @@ def test_this_release_writes_the_same_records_and_marks_cells_in_place_of_digits
     root, chunk, cell = *KEYS, CHAIN.point_key(32 + 3 * 6)
     digits = {blake3(b"record" + chunk + label).hexdigest() for label in (b"@1", b"@12")}
     expected = {name: data for name, data in STORED.items() if name not in digits}
+    origin = tag(b"fixture") + tag(b"") + little(77, 8) + little(1_800_000_000, 8)
+    expected |= {name: with_origin(data, origin) for name, data in STORED.items() if len(data) > 8}
     for marker in (cell + b"@cell", root + b"@x16", root + b"@x256"):
         expected[blake3(b"record" + marker).hexdigest()] = b"KVPLUG\r\n"
     assert {record_name(id): data for id, data in tier.stored.items()} == expected

@@ -22,11 +22,13 @@ _CLONE_NEWNET = 0x40000000
 
 
 @contextmanager
-def peer_pools(size="64MiB", command=KVPLUG):
+def peer_pools(size="64MiB", command=KVPLUG, source_flags=()):
     """`(source, reader)`: the second pool reads from the first through tcp://."""
     address = f"tcp://127.0.0.1:{free_port()}"
     with (
-        PoolProcess("--listen", address, size=size, env=SECRET, command=command) as source,
+        PoolProcess(
+            "--listen", address, *source_flags, size=size, env=SECRET, command=command
+        ) as source,
         PoolProcess("--storage", address, size=size, env=SECRET, command=command) as reader,
     ):
         yield source, reader

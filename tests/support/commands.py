@@ -1,5 +1,6 @@
 """The `kvplug` command as a user runs it, and the pool's metrics as Prometheus reads them."""
 
+import json
 import os
 import subprocess
 from contextlib import closing
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import typer
 from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
 
 from tests.support.pools import KVPLUG, free_port
 from vllm_kvplug.cli.main import app
@@ -21,6 +23,13 @@ def kvplug(*arguments, env=None):
         env=os.environ | {"COLUMNS": "400"} | (env or {}),
         timeout=300,
     )
+
+
+def manage(pool, *arguments, status=0):
+    """What a command says as JSON about `pool`. It runs in this process, to save time."""
+    ended = CliRunner().invoke(app, [*arguments, "--socket", str(pool.socket), "--json"])
+    assert ended.exit_code == status, (ended.output, ended.exception)
+    return json.loads(ended.stdout)
 
 
 def options_of(words):

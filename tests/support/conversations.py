@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
 from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.lookup import TierCosts, look_up, run
+from vllm_kvplug.prefix.owner import Owner, tenant_of
 from vllm_kvplug.prefix.queries import Fetch
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.kinds import FullAttention, RecurrentState
@@ -40,7 +41,8 @@ class Evicted(Exception):
 class Talker:
     """`call` sends a request to a pool and returns its reply; `view` is that pool's memory."""
 
-    def __init__(self, call, view, scope, wait_s=60.0):
+    def __init__(self, call, view, scope, wait_s=60.0, salt=None):
+        self.salt = salt
         self.call, self.view, self.scope, self.wait_s = call, view, scope, wait_s
         self.parts = [index for index, part in enumerate(scope.parts) if part.local]
         self.kind = self.tier = None
@@ -48,16 +50,16 @@ class Talker:
         self.geometry = Geometry(groups[: 1 + scope.needs_point], CHUNK_TOKENS)
 
     @classmethod
-    def of(cls, pool, scope=None, **settings):
+    def of(cls, pool, scope=None, salt=None, **settings):
         client = pool.client(scope := scope or scope_of(), **settings)
-        return cls(client.call, client.memory.view, scope)
+        return cls(client.call, client.memory.view, scope, salt=salt)
 
     def store(self, tokens, points=()):
         """Store the chunks of `tokens`, and `points`, which maps positions to kinds."""
         chain = self.chain(tokens)
         keys = chain.keys(len(tokens))
         points = [self.point(chain, position, kind) for position, kind in dict(points).items()]
-        granted = self.call(Reserve(keys, 0, points, self.parts))
+        granted = self.call(Reserve(keys, 0, points, self.parts, Owner(tenant_of(self.salt))))
         for key, slot in self._keyed(granted, keys, [point.key for point in points]):
             data = self._bytes(key, slot)
             for extent in slot.extents:
@@ -84,11 +86,11 @@ class Talker:
 
     def _ask(self, query):
         if isinstance(query, Fetch):
-            query = replace(query, recompute_s=0.0)
+            query = replace(query, recompute_s=0.0, tenant=tenant_of(self.salt))
         return self.call(replace(query, wait_s=self.wait_s) if hasattr(query, "wait_s") else query)
 
     def chain(self, tokens):
-        return Chain(derive_key("made up"), tokens, CHUNK_TOKENS)
+        return Chain(derive_key("made up", *filter(None, [self.salt])), tokens, CHUNK_TOKENS)
 
     def point(self, chain, position, kind=PointKind.END):
         tail_tokens = position % CHUNK_TOKENS

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import Counter
 from contextlib import closing
 
@@ -12,6 +13,7 @@ from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.queries import TierQuery
 from vllm_kvplug.shm.memory import create_memory
 from vllm_kvplug.shm.pool import Pool
+from vllm_kvplug.shm.retention import Rules
 from vllm_kvplug.storage.backends import open_tier
 from vllm_kvplug.storage.manager import TierManager
 from vllm_kvplug.storage.tier import Tier
@@ -69,8 +71,8 @@ class TieredPool:
     Each of `tiers` is a `DictTier`, or the setting for a real one.
     """
 
-    def __init__(self, *tiers, size_bytes=64 << 20):
-        self.memory, self.pool = create_memory(size_bytes), Pool(size_bytes)
+    def __init__(self, *tiers, size_bytes=64 << 20, **rules):
+        self.memory, self.pool = create_memory(size_bytes), Pool(size_bytes, rules=Rules(**rules))
         self.tiers = [t if isinstance(t, Tier) else open_tier(t, self.memory) for t in tiers]
         for tier in self.tiers:
             tier.view = self.memory.view
@@ -97,6 +99,11 @@ class TieredPool:
         talker = Talker(lambda r: self.run(call(r)), self.memory.view, session.scope, **options)
         talker.close = lambda: self.on_loop(session.close)
         return talker
+
+    def clear(self, target):
+        """In memory alone, as if the tiers could delete nothing."""
+        pool = self.pool
+        self.on_loop(lambda: pool.learn_clears(pool.namespaces.clears.plus(target, time.time_ns())))
 
     def stats(self):
         stats = self.on_loop(self.pool.stats)

@@ -48,12 +48,12 @@ class SimulatedTier:
         self._chunk_s, self._jitter = 1 / chunks_per_s, jitter
         self._device, self._rng = asyncio.Lock(), random.Random(0)
 
-    async def read(self, records):
+    async def read(self, records, is_stale):
         for record in records:
             async with self._device:
                 await asyncio.sleep(self._chunk_s * (1 + self._jitter * self._rng.uniform(-1, 1)))
             self.reads[record.id] += 1
-        return [True] * len(records)
+        return [record.origin for record in records]
 
 
 class Requests:

@@ -54,9 +54,10 @@ class Prompt:
                 start, length = extent.offset_bytes, extent.length_bytes
                 view[start : start + length], payload = payload[:length], payload[length:]
 
-    def is_right(self, view, granted):
+    def is_right(self, view, granted, skip_bytes=0):
         return all(
-            payload == b"".join(view[e.offset_bytes :][: e.length_bytes] for e in slot.extents)
+            b"".join(view[e.offset_bytes :][: e.length_bytes] for e in slot.extents)[skip_bytes:]
+            == payload[skip_bytes:]
             for slot, payload in self._payloads(granted)
         )
 

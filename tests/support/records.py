@@ -3,11 +3,15 @@
 import os
 import random
 
+from msgspec.structs import replace
+
 from vllm_kvplug.prefix.keys import derive_key
 from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory
 from vllm_kvplug.shm.slots import HEADER_BYTES
-from vllm_kvplug.storage.record import seal
-from vllm_kvplug.storage.tier import Record, RecordId
+from vllm_kvplug.storage.record import Verdict, check, seal
+from vllm_kvplug.storage.tier import Origin, Record, RecordId
+
+ORIGIN = Origin(b"a model's tenant", 7, 1_800_000_000)
 
 
 def record_id(name):
@@ -34,7 +38,7 @@ class Shelf:
 
     def sealed(self, name, payload_bytes, pieces=1):
         """A record whose id and payload follow from `name`."""
-        record = self.place(record_id(name), payload_bytes, pieces)
+        record = replace(self.place(record_id(name), payload_bytes, pieces), origin=ORIGIN)
         self.write(record, bytes(HEADER_BYTES) + random.Random(name).randbytes(payload_bytes))
         seal(self.memory.view, record)
         return record
@@ -45,6 +49,11 @@ class Shelf:
 
     def read(self, record):
         return b"".join(self.memory.view[start : start + size] for start, size in record.extents)
+
+    def payload(self, record):
+        """That of a valid record. A pool that passes a record on gives it its own origin."""
+        assert check(self.memory.view, record) is Verdict.VALID
+        return self.read(record)[HEADER_BYTES:]
 
     def write(self, record, data):
         for start, size in record.extents:

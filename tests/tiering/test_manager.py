@@ -88,7 +88,7 @@ def test_a_damaged_record_ends_the_hit_and_is_written_again(pool_on, filled):
 def test_a_later_release_s_record_is_a_miss_and_stays(pool_on, filled):
     pool = pool_on(tier := filled())
     data = tier.stored[id := chunk_id(pool, 3)]
-    fields = b"\2" + data[17:512]
+    fields = b"\3" + data[17:512]
     tier.stored[id] = newer = data[:8] + xxh3_64_digest(fields) + fields + data[512:]
     assert pool.talker().resume(TOKENS) == 640
     assert pool.figures()["newer_records"] > pool.figures()["damaged_records"] == 0
@@ -137,7 +137,7 @@ def test_a_chain_larger_than_the_pool_gives_the_prefix_that_fits(pool_on, filled
     monkeypatch.setattr(load, "BATCH_BYTES", 100_000)
     tokens = prompt("long", 20_000)
     pool = pool_on(filled(tokens, {}, DENSE), size_bytes=1 << 20)
-    assert pool.talker(DENSE).resume(tokens) == 21 * CHUNK_TOKENS
+    assert pool.talker(DENSE).resume(tokens) == 20 * CHUNK_TOKENS
 
 
 def test_a_frozen_tier_is_passed_over_until_it_thaws(pool_on, filled):

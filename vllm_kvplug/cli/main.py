@@ -8,8 +8,10 @@ import typer
 
 from vllm_kvplug.cli.bench.copy import bench_copy
 from vllm_kvplug.cli.bench.tier import bench_tier
+from vllm_kvplug.cli.clear import clear
 from vllm_kvplug.cli.doctor import doctor
 from vllm_kvplug.cli.flags import flags
+from vllm_kvplug.cli.ls import ls
 from vllm_kvplug.cli.models import models
 from vllm_kvplug.cli.plan import plan
 from vllm_kvplug.cli.replay import replay
@@ -24,6 +26,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 bench = typer.Typer(no_args_is_help=True, help="Measure this host.\n\nExample: kvplug bench copy")
 app.command()(serve)
 app.command()(stats)
+app.command()(ls)
+app.command()(clear)
 app.command()(restart)
 app.command()(stop)
 app.command()(doctor)

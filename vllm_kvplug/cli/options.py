@@ -29,4 +29,14 @@ Listen = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Where the pool serves its peers.")
 ]
 Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics.")]
+ModelQuota = Annotated[
+    str | None, typer.Option(metavar="SHARE", help="The most for one model, as in 50%.")
+]
+TenantQuota = Annotated[
+    str | None, typer.Option(metavar="SHARE", help="The most for one cache_salt.")
+]
+PinBudget = Annotated[
+    str | None, typer.Option(metavar="SHARE", help="The most that requests may pin. Default: 10%.")
+]
+Ttl = Annotated[str | None, typer.Option(metavar="TIME", help="Serve nothing older, as in 12h.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

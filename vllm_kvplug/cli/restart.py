@@ -4,7 +4,19 @@ import json
 
 import msgspec
 
-from vllm_kvplug.cli.options import Config, Json, Listen, Metrics, NewPoolSize, Socket, Storage
+from vllm_kvplug.cli.options import (
+    Config,
+    Json,
+    Listen,
+    Metrics,
+    ModelQuota,
+    NewPoolSize,
+    PinBudget,
+    Socket,
+    Storage,
+    TenantQuota,
+    Ttl,
+)
 from vllm_kvplug.client.admin import restart_pool
 from vllm_kvplug.config.settings import Settings, overriding
 from vllm_kvplug.sizes import format_size
@@ -15,6 +27,10 @@ def restart(
     storage: Storage = None,
     listen: Listen = None,
     metrics: Metrics = None,
+    model_quota: ModelQuota = None,
+    tenant_quota: TenantQuota = None,
+    pin_budget: PinBudget = None,
+    ttl: Ttl = None,
     socket: Socket = None,
     config: Config = None,
     as_json: Json = False,
@@ -25,7 +41,8 @@ def restart(
 
     Example: kvplug restart --pool-size 512GiB
     """
-    flags = {"pool_size": pool_size, "storage": storage or None, "listen": listen}
+    flags = {"pool_size": pool_size, "storage": storage or None, "listen": listen, "ttl": ttl}
+    flags |= {"model_quota": model_quota, "tenant_quota": tenant_quota, "pin_budget": pin_budget}
     given = flags | {"metrics": metrics, "socket": socket, "config": config}
     settings = Settings.parse(given)
     done = restart_pool(settings, overriding(given))

@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from vllm_kvplug.cli.options import Config, Json, Listen, Metrics, PoolSize, Socket, Storage
+from vllm_kvplug.cli.options import (
+    Config,
+    Json,
+    Listen,
+    Metrics,
+    ModelQuota,
+    PinBudget,
+    PoolSize,
+    Socket,
+    Storage,
+    TenantQuota,
+    Ttl,
+)
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.daemon.detach import IDLE_EXIT_S, serve_detached
 
@@ -17,6 +29,10 @@ def serve(
     storage: Storage = None,
     listen: Listen = None,
     metrics: Metrics = None,
+    model_quota: ModelQuota = None,
+    tenant_quota: TenantQuota = None,
+    pin_budget: PinBudget = None,
+    ttl: Ttl = None,
     socket: Socket = None,
     config: Config = None,
     as_json: Json = False,
@@ -38,7 +54,8 @@ def serve(
     if successor is not None:
         run_successor(successor)
         return
-    flags = {"pool_size": pool_size, "storage": storage or None, "listen": listen}
+    flags = {"pool_size": pool_size, "storage": storage or None, "listen": listen, "ttl": ttl}
+    flags |= {"model_quota": model_quota, "tenant_quota": tenant_quota, "pin_budget": pin_budget}
     given = flags | {"metrics": metrics, "socket": socket, "config": config}
     settings = Settings.parse(given)
 

@@ -107,6 +107,15 @@ def _rows(stats: PoolStats) -> Iterator[tuple[str, str]]:
     yield "loaded", f"{loaded}, {counters.hit_tokens:,} tokens; {counters.lost_loads:,} loads lost"
     yield "stored", f"{stored}; {counters.stores_cut_short:,} stores did not fit"
     yield "evicted", f"{format_size(counters.evicted_bytes)} in {counters.evictions:,} entries"
+    removed = {
+        "cleared": counters.cleared_entries,
+        "past the ttl": counters.expired_entries,
+        "evicted for a quota": counters.quota_evictions,
+    }
+    if any(removed.values()):
+        yield "removed", f"entries: {_figures(removed.items())}"
+    if counters.refused_pins:
+        yield "refused", f"{counters.refused_pins:,} pins, for want of pin_budget"
     if counters.refused_requests:
         yield "refused", f"{counters.refused_requests:,} requests"
     for request, latency in sorted(stats.latencies.items()):

@@ -1,17 +1,33 @@
 """What the command line asks of a running pool. These calls never start one."""
 
 import contextlib
+import math
 import os
 import select
 import signal
 import time
 from pathlib import Path
+from typing import TypeVar
 
 from vllm_kvplug.client.connection import NoPool, PoolConnection, WrongVersion
 from vllm_kvplug.client.launch import TIER_VARIABLES, pool_command
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import ConfigError, PoolError
-from vllm_kvplug.rpc.protocol import Hello, NotRestarted, Report, Restart, Restarted, Stats, Stop
+from vllm_kvplug.rpc.protocol import (
+    Clear,
+    Cleared,
+    Hello,
+    List,
+    Listing,
+    NotRestarted,
+    Report,
+    Request,
+    Restart,
+    Restarted,
+    Stats,
+    Stop,
+)
+from vllm_kvplug.shm.clears import Target
 from vllm_kvplug.shm.linux import pidfd_open
 from vllm_kvplug.shm.stats import PoolStats
 
@@ -19,18 +35,33 @@ _TIMEOUT_S = 10.0
 _RESTART_TIMEOUT_S = 3600.0
 """The pool limits each step itself. Some take minutes on a large pool."""
 
+Expected = TypeVar("Expected")
+
 
 def read_stats(path: Path, timeout_s: float = _TIMEOUT_S) -> PoolStats:
+    return _ask(path, Stats(), Report, timeout_s).stats
+
+
+def list_pool(path: Path, timeout_s: float = _TIMEOUT_S) -> Listing:
+    return _ask(path, List(), Listing, timeout_s)
+
+
+def clear_pool(path: Path, target: Target) -> Cleared:
+    """Waits until the tiers have been scanned, however large they are."""
+    return _ask(path, Clear(*target), Cleared, math.inf)
+
+
+def _ask(path: Path, command: Request, expected: type[Expected], timeout_s: float) -> Expected:
     connection = PoolConnection(path, Hello(None))
     try:
-        report = connection.wait(connection.send(Stats()), timeout_s)
+        reply = connection.wait(connection.send(command), timeout_s)
     finally:
         connection.close("done")
-    if not isinstance(report, Report):
+    if not isinstance(reply, expected):
         raise PoolError(
             f"the pool (pid {connection.pool_pid}) does not answer; `kvplug stop` ends it"
         )
-    return report.stats
+    return reply
 
 
 def restart_pool(settings: Settings, overrides: dict[str, object]) -> Restarted:

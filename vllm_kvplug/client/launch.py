@@ -11,7 +11,10 @@ from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.rpc.endpoint import READY, START_TIMEOUT_S, answers, log_path
 
-_POOL_SETTINGS = ("socket", "pool_size", "huge_pages", "numa_nodes", "storage", "listen", "metrics")
+_POOL_SETTINGS = (
+    *("socket", "pool_size", "huge_pages", "numa_nodes", "storage", "listen", "metrics"),
+    *("model_quota", "tenant_quota", "pin_budget", "ttl"),
+)
 _launching = threading.Lock()
 
 # An engine's environment preloads allocators, binds threads and holds secrets. The pool gets only

@@ -7,6 +7,8 @@ import threading
 import time
 from concurrent.futures import Future
 
+from msgspec.structs import asdict
+
 from vllm_kvplug.backoff import Backoff
 from vllm_kvplug.client.connection import NoPool, PoolConnection, WrongVersion, failed, reply_of
 from vllm_kvplug.client.launch import launch
@@ -198,6 +200,9 @@ class PoolClient:
             differences.append(f"a pool_size of {format_size(welcome.size_bytes)}")
         if settings.storage and storage_digest(settings.storage) != welcome.storage_digest:
             differences.append("other storage")
+        for name, theirs in asdict(welcome.rules).items():
+            if getattr(settings, name) not in (None, theirs):
+                differences.append(f"no {name}" if theirs is None else f"a {name} of {theirs}")
         message = (
             f"the pool on {str(settings.socket)!r} already runs with {' and '.join(differences)}"
         )

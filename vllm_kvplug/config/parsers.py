@@ -15,6 +15,7 @@ from vllm_kvplug.sizes import parse_size, quote, split_quantity
 MAX_SOCKET_PATH_BYTES = 107
 MIN_POOL_BYTES = 1 << 16
 MAX_TIMEOUT_S = 3600
+_UNIT_S = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 
 
 def as_text(value: object) -> str:
@@ -67,6 +68,28 @@ def timeout_s(value: object) -> float:
     if not 0 < seconds <= MAX_TIMEOUT_S:
         raise ConfigError(f"{quote(value)} is not a time above 0 and up to {MAX_TIMEOUT_S} s")
     return seconds
+
+
+def lifetime_s(value: object) -> int:
+    number, unit = split_quantity(value) or (0, "")
+    if not 1 <= (seconds := int(number * _UNIT_S.get(unit, 0))) < 1 << 31:
+        raise ConfigError(f"{quote(value)} is not a time of 1 s or more, such as 30m, 12h or 7d")
+    return seconds
+
+
+def share(value: object) -> float:
+    text = as_text(value)
+    number, unit = split_quantity(text.removesuffix("%")) or (-1, "")
+    fraction = float(number) / (100 if text.endswith("%") else 1)
+    if unit or not 0 <= fraction <= 1:
+        raise ConfigError(f"{quote(value)} is not a share of the pool, such as 25% or 0.25")
+    return fraction
+
+
+def quota(value: object) -> float:
+    if not (fraction := share(value)):
+        raise ConfigError("a quota of 0 would store nothing; for no quota, leave it out")
+    return fraction
 
 
 def boolean(value: object) -> bool:

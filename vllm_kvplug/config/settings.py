@@ -52,6 +52,12 @@ class Settings(Struct, frozen=True):
     """The HOST:PORT on which the pool serves peers, optionally after tcp:// or rdma://."""
     metrics: Annotated[str | None, parsers.address] = None
     """The HOST:PORT on which the pool serves Prometheus metrics."""
+    model_quota: Annotated[float | None, parsers.quota] = None
+    tenant_quota: Annotated[float | None, parsers.quota] = None
+    pin_budget: Annotated[float | None, parsers.share] = None
+    """These three are shares of the pool."""
+    ttl: Annotated[int | None, parsers.lifetime_s] = None
+    """How long after it was computed an entry may be served, in seconds."""
     gpu_copy: Annotated[parsers.GpuCopy, parsers.gpu_copy] = "auto"
     """Forces one way to copy between a GPU and the pool."""
 

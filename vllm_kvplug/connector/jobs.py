@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vllm_kvplug.prefix.entries import Point, PointKind
 from vllm_kvplug.prefix.keys import Chain, Key
+from vllm_kvplug.prefix.owner import ANYONE, Owner
 from vllm_kvplug.prefix.shards import Schema
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.regions import NULL_BLOCK
@@ -47,6 +48,9 @@ class StoreJob:
     skip_chunks: int
     tables: Tables
     snapshots: Sequence[Snapshot] = ()
+    owner: Owner = ANYONE
+    pin_s: float = 0.0
+    """How long the pool should then keep the chain and the snapshots."""
 
     @property
     def block_copies(self) -> list[BlockCopy]:

@@ -22,7 +22,7 @@ from vllm_kvplug.prefix.lookup import Hit, SharedChunk, look_up
 from vllm_kvplug.prefix.planner import Prompt
 from vllm_kvplug.prefix.queries import Fetch, Query, TierQuery
 from vllm_kvplug.prefix.shards import Schema
-from vllm_kvplug.rpc.protocol import Served
+from vllm_kvplug.rpc.protocol import Retain, Served
 
 TIER_SHARE = 0.9
 """The share of a lookup's deadline that may go on tiers. The rest is for the last replies."""
@@ -112,11 +112,21 @@ class PendingLookup:
         reply_s = pools.timeout_s * (1 - TIER_SHARE)
         wait_s = max(self._left_s - reply_s, 0)
         if isinstance(query, Fetch):
-            query = replace(query, wait_s=wait_s, recompute_s=query.recompute_s * pools.may_extend)
+            recompute_s = query.recompute_s * pools.may_extend
+            query = replace(query, wait_s=wait_s, recompute_s=recompute_s, tenant=self.chain.tenant)
         elif isinstance(query, TierQuery):
             query = replace(query, wait_s=wait_s * SEARCH_SHARE)
         self._query = query
         return pools.ask(query, self._left_s)
+
+
+def retain_hit(chain: Chain, position: int, hit: Hit | None, pin_s: float) -> Retain:
+    """Pins the prefix that a request resumed from, since it may have nothing more to store."""
+    points = [hit.point.key] if hit and hit.point and hit.position == position else []
+    return Retain(chain.keys(min(position, chain.last_position)), points, pin_s)
+
+
+_Notice = Served | Retain
 
 
 class LookupThread:
@@ -124,7 +134,9 @@ class LookupThread:
 
     def __init__(self, pools: EnginePools) -> None:
         self._pools = pools
-        self._submitted = SimpleQueue[tuple[PendingLookup, Future[PendingLookup]] | Served | None]()
+        self._submitted = SimpleQueue[
+            tuple[PendingLookup, Future[PendingLookup]] | _Notice | None
+        ]()
         self._running: dict[PendingLookup, Future[PendingLookup]] = {}
         self._thread = threading.Thread(target=self._run, name="kvplug-lookup", daemon=True)
         self._thread.start()
@@ -136,8 +148,8 @@ class LookupThread:
         self._submitted.put((lookup, future))
         return future
 
-    def tell(self, report: Served) -> None:
-        self._submitted.put(report)
+    def tell(self, notice: _Notice) -> None:
+        self._submitted.put(notice)
 
     def close(self) -> None:
         """Call once every future is done."""
@@ -161,7 +173,7 @@ class LookupThread:
         try:
             while submitted := self._submitted.get(timeout=timeout_s):
                 timeout_s = 0
-                if isinstance(submitted, Served):
+                if isinstance(submitted, _Notice):
                     self._pools.tell(submitted)
                 else:
                     self._running[submitted[0]] = submitted[1]

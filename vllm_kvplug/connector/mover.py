@@ -14,7 +14,7 @@ from vllm_kvplug.errors import GeometryError, PoolError
 from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.shards import Schema, Shard
 from vllm_kvplug.projection.regions import Projector, Region
-from vllm_kvplug.rpc.protocol import NO_LEASE, Commit, Granted, Pin, Release, Reserve
+from vllm_kvplug.rpc.protocol import NO_LEASE, Commit, Granted, Pin, Release, Reserve, Retain
 from vllm_kvplug.shm.slots import Slot
 from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages
 from vllm_kvplug.transfer.plain import copy_page
@@ -107,6 +107,13 @@ class Mover:
 
     def _store(self, client: PoolClient, job: StoreJob, after: object) -> Slices:
         yield from ()  # A store is a single slice.
+        size_bytes = self._write(client, job, after)
+        if job.pin_s and (job.snapshots or not self._geometry.needs_point):
+            points = [snapshot.point.key for snapshot in job.snapshots]
+            client.call(Retain(job.chain, points, job.pin_s))
+        return size_bytes
+
+    def _write(self, client: PoolClient, job: StoreJob, after: object) -> int:
         self._check_groups(job.tables, *(snapshot.tables for snapshot in job.snapshots))
         regions = self._chunk_regions(job.tables, job.skip_chunks, len(job.chain) - 1)
         for snapshot in job.snapshots:
@@ -116,7 +123,8 @@ class Mover:
                         shard.projector.check(table, tokens)
 
         points = [snapshot.point for snapshot in job.snapshots]
-        granted = client.call(Reserve(job.chain, job.skip_chunks, points, list(self._shards)))
+        parts = list(self._shards)
+        granted = client.call(Reserve(job.chain, job.skip_chunks, points, parts, job.owner))
         if not isinstance(granted, Granted) or granted.lease == NO_LEASE:
             return 0
         try:

@@ -13,12 +13,13 @@ from enum import Enum, auto
 
 from vllm_kvplug.connector.hand_over import HandOver
 from vllm_kvplug.connector.jobs import LoadJob, Snapshot, StoreJob, Tables
-from vllm_kvplug.connector.lookups import PendingLookup, SchedulerContext
+from vllm_kvplug.connector.lookups import PendingLookup, SchedulerContext, retain_hit
 from vllm_kvplug.connector.outcomes import explain
 from vllm_kvplug.connector.points import Points
 from vllm_kvplug.prefix.keys import Chain, Key
 from vllm_kvplug.prefix.lookup import Hit, SharedChunk
 from vllm_kvplug.prefix.outcome import MissCause, Outcome
+from vllm_kvplug.prefix.owner import Owner
 from vllm_kvplug.prefix.planner import Prompt
 from vllm_kvplug.prefix.requested import RequestOptions
 from vllm_kvplug.rpc.protocol import Pin
@@ -50,6 +51,8 @@ class RequestState:
 
     def __post_init__(self) -> None:
         self.status = RequestStatus.LOOKING_UP
+        self.arrived_at = time.time()
+        """When the request reached the engine."""
         self.prefill_tokens = len(self.prompt.tokens)
         """The prompt, and after a preemption the reply so far."""
         self.hit: Hit | None = None
@@ -145,6 +148,10 @@ class RequestState:
         if not self.step_ends:
             self._prefill_start = step.start, time.monotonic()
             self.outcome = self._explain(step.start)
+            if self.options.pin_s and step.start:
+                self.context.pools.tell(
+                    retain_hit(self.chain, step.start, self.hit, self.options.pin_s)
+                )
         self.step_ends.add(step.stop)
         if self.outgoing and step.stop >= self.outgoing.position:
             self.stored_chunks = 0  # The pool may have evicted some during a long prefill.
@@ -166,7 +173,8 @@ class RequestState:
         if depth <= skip_chunks and not kept:
             return None
         self.stored_chunks = max(self.stored_chunks, depth)
-        return StoreJob(self.chain.keys(position), min(skip_chunks, depth), tables, kept)
+        keys, owner = self.chain.keys(position), Owner(self.chain.tenant, self.arrived_at)
+        return StoreJob(keys, min(skip_chunks, depth), tables, kept, owner, self.options.pin_s)
 
     def end(self, status: RequestStatus) -> None:
         self.status = status

@@ -14,6 +14,7 @@ from typing import TypeVar, cast
 from msgspec.structs import replace
 
 from vllm_kvplug.daemon import limits
+from vllm_kvplug.daemon.clearing import clear
 from vllm_kvplug.daemon.hand_overs import HandOverLeases
 from vllm_kvplug.daemon.requests import RequestHandler
 from vllm_kvplug.errors import PoolError
@@ -25,9 +26,12 @@ from vllm_kvplug.rpc.lifeline import Lifeline
 from vllm_kvplug.rpc.protocol import (
     MAX_MESSAGE_BYTES,
     PROTOCOL_VERSION,
+    Clear,
     Done,
     HandOverRequest,
     Hello,
+    List,
+    Listing,
     Refused,
     Reply,
     Report,
@@ -37,6 +41,7 @@ from vllm_kvplug.rpc.protocol import (
     Stop,
     Welcome,
 )
+from vllm_kvplug.shm.listing import list_namespaces
 from vllm_kvplug.shm.memory import PoolMemory
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.stats import Latency, PoolStats
@@ -82,6 +87,7 @@ class Server:
         self.restart_idle_timer()
 
     def stats(self) -> PoolStats:
+        self.pool.retention.expire()
         stats = self.pool.stats()
         stats.pid = os.getpid()
         stats.uptime_seconds = time.monotonic() - self._started_at
@@ -91,6 +97,14 @@ class Server:
         stats.latencies = dict(self._latencies)
         stats.tiers = self.tiers.stats() if self.tiers else {}
         return stats
+
+    def listing(self) -> Listing:
+        self.pool.retention.expire()
+        namespaces = list_namespaces(self.pool)
+        models = {handler.scope.model for handler in self._handlers()}
+        models.update(namespace.model for namespace in namespaces)
+        shares = self.pool.has_tiers or self.pool.serves_peers
+        return Listing(namespaces, sorted(models), self.pool.rules, shares)
 
     def count_answer(self, request: Request, started_at: float) -> None:
         self._latencies[type(request).__name__.lower()].add(time.perf_counter() - started_at)
@@ -157,6 +171,8 @@ class Connection(asyncio.Protocol):
         self._out_of_sync = False
         self._waiting: dict[object, tuple[int, TierQuery, float]] = {}
         """The queries that are waiting for a tier, each with its request id and its deadline."""
+        self._clears: dict[object, bytes] = {}
+        """The frames of the clears that are waiting for a tier. A successor repeats them."""
 
     @property
     def is_lost(self) -> bool:
@@ -173,7 +189,7 @@ class Connection(asyncio.Protocol):
             _REQUESTS.encode(replace(query, wait_s=max(due_at - now, 0.0)), request_id)
             for request_id, query, due_at in self._waiting.values()
         )
-        return b"".join([*frames, self.received])
+        return b"".join([*frames, *self._clears.values(), self.received])
 
     def send_new_mapping(self) -> None:
         """Before a successor's first reply. A client that cannot be told has to connect again."""
@@ -253,6 +269,11 @@ class Connection(asyncio.Protocol):
             self._greet(request_id, request)
         elif isinstance(request, Stats):
             self._send(request_id, Report(server.stats()))
+        elif isinstance(request, List):
+            self._send(request_id, server.listing())
+        elif isinstance(request, Clear):
+            task = spawn(self._clear(request_id, request))
+            self._clears[task] = _REQUESTS.encode(request, request_id)
         elif isinstance(request, Stop):
             self._send(request_id, Done())
             server.stopping.set()
@@ -285,6 +306,11 @@ class Connection(asyncio.Protocol):
         with contextlib.suppress(OSError):
             return socket.send_fds(self.socket, [frame], fds) == len(frame)
         return False
+
+    async def _clear(self, request_id: int, request: Clear) -> None:
+        with self._refusing_on_failure(request_id):
+            self._send(request_id, await clear(self._server.pool, self._server.tiers, request))
+        del self._clears[asyncio.current_task()]
 
     def _answer_later(
         self,

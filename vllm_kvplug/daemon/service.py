@@ -13,6 +13,7 @@ from typing import Any
 
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.daemon.backing import Backing
+from vllm_kvplug.daemon.clearing import remember_clears
 from vllm_kvplug.daemon.hand_overs import HandOverLeases
 from vllm_kvplug.daemon.headroom import available_bytes, choose_pool_bytes
 from vllm_kvplug.daemon.limits import MAX_CONNECTIONS
@@ -26,6 +27,7 @@ from vllm_kvplug.daemon.socket_files import claim
 from vllm_kvplug.rpc.protocol import Welcome, storage_digest
 from vllm_kvplug.shm.memory import PoolMemory, create_memory, populate_in_background
 from vllm_kvplug.shm.pool import Pool
+from vllm_kvplug.shm.retention import Rules
 from vllm_kvplug.shm.stats import PoolStats
 from vllm_kvplug.sizes import format_size
 from vllm_kvplug.storage.backends import open_tier
@@ -74,14 +76,14 @@ async def _serve(
     async with contextlib.AsyncExitStack() as stack:
         with successor.exiting_on_failure() if successor else contextlib.nullcontext():
             backing = Backing(memory, settings.huge_pages, settings.numa_nodes)
-            pool = Pool(memory.size_bytes)
+            pool = Pool(memory.size_bytes, rules=Rules.of(settings))
             closers = stack.enter_context(contextlib.ExitStack())
             opened = [
                 closers.enter_context(contextlib.closing(open_tier(spec, memory)))
                 for spec in settings.storage
             ]
             if successor:
-                successor.wait_until_vacated(usable_bytes(memory.size_bytes, bool(opened)))
+                successor.wait_until_vacated(usable_bytes(memory.size_bytes, opened))
             tiers = None
             if opened:
                 tiers = await stack.enter_async_context(join_tiers(pool, memory, opened))
@@ -91,10 +93,12 @@ async def _serve(
             stack.push_async_callback(ports.close)
             await ports.open()
             resizes = successor.resizes if successor else 0
-            welcome = Welcome(memory.size_bytes, storage_digest(settings.storage), resizes)
+            digest = storage_digest(settings.storage)
+            welcome = Welcome(memory.size_bytes, digest, resizes, pool.rules)
             server = Server(listener, pool, memory, welcome, hand_overs, tiers, origin.idle_exit_s)
             stack.callback(server.close)
             inheriting = successor.take_over(server) if successor else None
+        remember_clears(pool, settings.socket)
         listener.listen(MAX_CONNECTIONS)  # This also sets the pid that new clients see.
         predecessor = Predecessor(origin, server, ports, closers.close, inheriting)
         server.on_restart = predecessor.start

@@ -15,6 +15,7 @@ MAX_KEYS = 1 << 17
 MAX_PARTS = 4096
 MAX_OBJECT_BYTES = 4 << 30
 MAX_LABEL_BYTES = 400
+MAX_MODEL_CHARACTERS = 1024
 MARKER_PREFIX = "@"
 """Starts the labels of a tier's markers, so no part's label may start with it."""
 
@@ -51,8 +52,8 @@ class Part(Struct, frozen=True):
 class Scope(Struct, frozen=True):
     """What one engine's entries are made of. Engines with equal scopes share entries."""
 
-    model: Annotated[str, Meta(max_length=1024)]
-    """For display only."""
+    model: Annotated[str, Meta(max_length=MAX_MODEL_CHARACTERS)]
+    """The name under which its entries are listed, charged and cleared. No key covers it."""
     chunk_tokens: Annotated[int, Meta(ge=1, le=1 << 31)]
     parts: Annotated[tuple[Part, ...], Meta(max_length=MAX_PARTS)]
     needs_point: bool

@@ -34,6 +34,9 @@ class Chain:
     also covers that many tokens past its position, as a draft layer's KV does.
     """
 
+    tenant = b""
+    """The hash of the request's `cache_salt`, under which the pool files these keys' entries."""
+
     def __init__(
         self,
         root: Key,

@@ -23,8 +23,6 @@ class Owner(Struct, frozen=True, array_like=True):
     tenant: Tenant = NO_TENANT
     arrived_at: float = math.inf
     """When the request reached its engine, in Unix time. After a later clear, it stores nothing."""
-    pin_s: Annotated[float, Meta(ge=0, le=MAX_PIN_S)] = 0.0
-    """How long the request asks for its prefix to be kept in memory."""
 
 
 ANYONE = Owner()

@@ -3,7 +3,6 @@
 An entry is *resident* when all its local parts are committed in the pool's memory, and *stored*
 when it is resident or a tier claims to have it. `Match` and `Find` ask about memory alone. The
 others reach into the tiers, and a pool answers them within `wait_s` with what it knows by then.
-They name their `tenant`, since a clear changes the names of its records.
 """
 
 from typing import Annotated
@@ -60,7 +59,6 @@ class SearchChunks(_Tagged, frozen=True):
     recompute_s: Seconds = 86_400
     """The most prefill time that a tier could save. One that answers slower is not asked."""
     wait_s: Seconds = 0.0
-    tenant: Tenant = NO_TENANT
 
 
 class ChunksFound(_Tagged, frozen=True):
@@ -76,7 +74,6 @@ class SearchCells(_Tagged, frozen=True):
     chunks: Annotated[dict[Depth, CheckedKey], Meta(max_length=8)]
     """The chunks that the cells follow, by depth, to look for version 1 markers."""
     wait_s: Seconds = 0.0
-    tenant: Tenant = NO_TENANT
 
 
 class CellsFound(_Tagged, frozen=True):
@@ -93,7 +90,6 @@ class SearchPoints(_Tagged, frozen=True):
     chunks: Keys = []
     """The chunks that the points hang off. Tiers that had nothing under those are not asked."""
     wait_s: Seconds = 0.0
-    tenant: Tenant = NO_TENANT
 
 
 class Fetch(_Tagged, frozen=True):
@@ -105,6 +101,7 @@ class Fetch(_Tagged, frozen=True):
     recompute_s: Seconds = 0.0
     """If longer than `wait_s`, the asker will ask again for this long while the load goes on."""
     tenant: Tenant = NO_TENANT
+    """Whose entries these become."""
     is_expected: bool = False
     """Whether another engine is storing these entries, so that the pool waits for absent ones."""
 

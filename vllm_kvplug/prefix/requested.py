@@ -7,7 +7,10 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from vllm_kvplug.prefix.owner import MAX_PIN_S
+
 MAX_REQUESTED = 4
+DEFAULT_PIN_S = 300
 
 
 class Requested(NamedTuple):
@@ -37,6 +40,7 @@ class RequestOptions(NamedTuple):
     load_tokens: int = sys.maxsize
     """The most tokens to load beyond the engine's own hit."""
     explain: bool = False
+    pin_s: float = 0.0
 
 
 def read_options(kv_transfer_params: object) -> RequestOptions:
@@ -53,7 +57,14 @@ def read_options(kv_transfer_params: object) -> RequestOptions:
         0 if skips_store else _token_limit(params.get("max_offload_tokens")),
         0 if skips_load else _token_limit(params.get("max_load_tokens")),
         ours.get("explain") in (True, "true"),
+        _pin_s(ours.get("pin")),
     )
+
+
+def _pin_s(value: object) -> float:
+    if isinstance(value, bool) or value == "true":
+        return DEFAULT_PIN_S if value else 0
+    return min(value, MAX_PIN_S) if isinstance(value, int | float) and value > 0 else 0
 
 
 def _token_limit(value: object) -> int:

@@ -17,6 +17,7 @@ from vllm_kvplug.prefix.entries import (
     MARKER_PREFIX,
     MAX_KEYS,
     MAX_LABEL_BYTES,
+    MAX_MODEL_CHARACTERS,
     MAX_PARTS,
     ChainKeys,
     CheckedKey,
@@ -25,8 +26,10 @@ from vllm_kvplug.prefix.entries import (
 )
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.outcome import Outcome
-from vllm_kvplug.prefix.owner import ANYONE, MAX_PIN_S, Owner
+from vllm_kvplug.prefix.owner import ANYONE, MAX_PIN_S, Owner, Tenant
 from vllm_kvplug.prefix.queries import Answer, Keys, Query
+from vllm_kvplug.shm.listing import NamespaceStats, TierClearance
+from vllm_kvplug.shm.retention import Rules
 from vllm_kvplug.shm.slots import Slot
 from vllm_kvplug.shm.stats import PoolStats
 
@@ -144,7 +147,7 @@ class Served(Message, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """A connection's first message. With no scope, it can only ask for `Stats` and `Stop`."""
+    """A connection's first message. With no scope, it is a command's, and has no leases."""
 
     scope: Scope | None
     wants_memory: bool = False
@@ -161,6 +164,7 @@ class Welcome(Message, frozen=True):
     storage_digest: bytes
     """Tells whether two `storage` settings are equal, and nothing else about them."""
     resizes: int = 0
+    rules: Rules = Rules()
 
 
 class Stats(Message, frozen=True):
@@ -169,6 +173,33 @@ class Stats(Message, frozen=True):
 
 class Report(Message, frozen=True):
     stats: PoolStats
+
+
+class List(Message, frozen=True):
+    """Ask for a `Listing`."""
+
+
+class Listing(Message, frozen=True):
+    namespaces: list[NamespaceStats]
+    models: list[str]
+    """Those that have entries in memory, or a connected engine."""
+    rules: Rules
+    shares: bool
+    """Whether the pool has tiers, or serves peers."""
+
+
+class Clear(Message, frozen=True):
+    """None stands for every model, or for every tenant. The reply may take as long as a scan."""
+
+    model: Annotated[str, Meta(max_length=MAX_MODEL_CHARACTERS)] | None
+    tenant: Tenant | None
+
+
+class Cleared(Message, frozen=True):
+    entries: int
+    size_bytes: int
+    """These two were in memory."""
+    tiers: list[TierClearance]
 
 
 class Stop(Message, frozen=True):
@@ -221,6 +252,8 @@ Request = (
     | Watch
     | Hello
     | Stats
+    | List
+    | Clear
     | Stop
     | Restart
 )
@@ -232,6 +265,8 @@ Reply = (
     | Changes
     | Welcome
     | Report
+    | Listing
+    | Cleared
     | Refused
     | Restarted
     | NotRestarted

@@ -9,10 +9,12 @@ from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from vllm_kvplug.prefix.keys import derive_key
-from vllm_kvplug.prefix.owner import TENANT_BYTES, Tenant
+from vllm_kvplug.prefix.owner import Tenant
 
 MAX_TARGETS = 1024
-_ROW = struct.Struct(f"<{TENANT_BYTES}sQ")
+_ANY = bytes(8)
+"""The half of a digest that stands for every model, or for every tenant."""
+_ROW = struct.Struct("<16sQ")
 MAX_LOG_BYTES = MAX_TARGETS * _ROW.size
 
 
@@ -24,8 +26,12 @@ class Target(NamedTuple):
 
     @property
     def digest(self) -> bytes:
-        tenant = None if self.tenant is None else self.tenant.hex()
-        return derive_key("clear", self.model, tenant)[:TENANT_BYTES]
+        halves = self.model, None if self.tenant is None else self.tenant.hex()
+        return b"".join(_ANY if x is None else derive_key("clear", x)[: len(_ANY)] for x in halves)
+
+    def __str__(self) -> str:
+        model = "every model" if self.model is None else f"model {self.model!r}"
+        return model if self.tenant is None else f"tenant {self.tenant.hex()} of {model}"
 
 
 EVERYTHING = Target()
@@ -35,7 +41,7 @@ class ClearLog:
     """Immutable. It maps the digests of targets to Unix times in nanoseconds."""
 
     def __init__(self, times_ns: Mapping[bytes, int] | None = None) -> None:
-        times_ns, everything = dict(times_ns or {}), EVERYTHING.digest
+        times_ns, everything = dict(times_ns or {}), _ANY + _ANY
         if len(times_ns) > MAX_TARGETS:  # Only a merge can overflow. Forgetting would be unsafe.
             times_ns = {everything: max(times_ns.values()) + 1}
         floor_ns = times_ns.get(everything, 0)
@@ -61,12 +67,12 @@ class ClearLog:
         latest_ns = max(self._times_ns.values(), default=0)
         return ClearLog(self._times_ns | {target.digest: max(now_ns, latest_ns + 1)})
 
-    def cleared_at_ns(self, model: str, tenant: Tenant) -> int:
-        """The time of the last clear that covered this tenant of this model, or 0."""
+    def cleared_at_ns(self, digest: bytes) -> int:
+        """The time of the last clear that covered the target with this digest, or 0."""
         if not self._times_ns:
             return 0
-        targets = (Target(m, t) for m in (None, model) for t in (None, tenant))
-        return max(self._times_ns.get(target.digest, 0) for target in targets)
+        model, tenant = digest[: len(_ANY)], digest[len(_ANY) :]
+        return max(self._times_ns.get(m + t, 0) for m in (_ANY, model) for t in (_ANY, tenant))
 
     def encode(self) -> bytes:
         return b"".join(_ROW.pack(*row) for row in sorted(self._times_ns.items()))

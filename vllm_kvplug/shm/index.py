@@ -8,11 +8,11 @@ from msgspec import Struct, field
 
 from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.shm.namespaces import FIRST_GENERATION, Namespace
+from vllm_kvplug.shm.namespaces import Namespace
 from vllm_kvplug.shm.reuse import Cohort
 from vllm_kvplug.shm.slots import Extents, slot_bytes
 
-_NO_NAMESPACE = Namespace("", b"", FIRST_GENERATION)
+_NO_NAMESPACE = Namespace("", b"", b"", 0)
 
 
 class Entry(Struct, eq=False, gc=False):
@@ -35,7 +35,7 @@ class Entry(Struct, eq=False, gc=False):
     namespace: Namespace = field(default_factory=lambda: _NO_NAMESPACE)
     """A root is in none, since on SGLang all tenants share one."""
     stored_at: int = 0
-    """When an engine stored it, on any host, in Unix time."""
+    """When an engine stored it, on any host, in Unix time. 0 if its records did not say."""
     missing: int = 0
     """A bit for each part that is not committed yet. With none, the entry is resident."""
     writing: int = 0

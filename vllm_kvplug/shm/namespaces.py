@@ -1,27 +1,11 @@
 """A namespace is one tenant of one model: the unit that is listed, cleared and charged."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from msgspec import Struct
 
 from vllm_kvplug.prefix.owner import Tenant
-from vllm_kvplug.shm.clears import ClearLog
-
-
-class Generation(NamedTuple):
-    """Goes into the names of a namespace's records, so that a clear leaves the old ones behind.
-
-    Engines never see it: their keys, and so the pool's index, stay the same.
-    """
-
-    cleared_at_ns: int = 0
-    is_timed: bool = False
-    """Whether records say when they were computed, as they must under a `ttl`."""
-
-
-FIRST_GENERATION = Generation()
-"""Its records have the names and headers of the first release."""
+from vllm_kvplug.shm.clears import ClearLog, Target
 
 
 class Namespace(Struct, eq=False, gc=False):
@@ -29,7 +13,10 @@ class Namespace(Struct, eq=False, gc=False):
 
     model: str
     tenant: Tenant
-    generation: Generation
+    digest: bytes
+    """Stands for the model and the tenant, in the log of clears and in records."""
+    cleared_at_ns: int
+    """Its last clear, or 0. Its records carry this, so those from before a clear can be told."""
     entries: int = 0
     size_bytes: int = 0
     hits: int = 0
@@ -41,9 +28,8 @@ class Namespace(Struct, eq=False, gc=False):
 class Namespaces:
     """Those that have entries in memory."""
 
-    def __init__(self, is_timed: bool) -> None:
+    def __init__(self) -> None:
         self.clears = ClearLog()
-        self._is_timed = is_timed
         self._by_name: dict[tuple[str, Tenant], Namespace] = {}
 
     def __iter__(self) -> Iterator[Namespace]:
@@ -51,8 +37,10 @@ class Namespaces:
 
     def of(self, model: str, tenant: Tenant) -> Namespace:
         """A new one is kept only once it is charged."""
-        known = self._by_name.get((model, tenant))
-        return known or Namespace(model, tenant, self._generation(model, tenant))
+        if known := self._by_name.get((model, tenant)):
+            return known
+        digest = Target(model, tenant).digest
+        return Namespace(model, tenant, digest, self.clears.cleared_at_ns(digest))
 
     def charge(self, namespace: Namespace, entries: int, size_bytes: int) -> None:
         """Count entries that were added, or with negative numbers removed."""
@@ -65,7 +53,4 @@ class Namespaces:
 
     def outdated(self) -> set[Namespace]:
         """Those that `clears` has cleared since they were made."""
-        return {n for n in self if n.generation != self._generation(n.model, n.tenant)}
-
-    def _generation(self, model: str, tenant: Tenant) -> Generation:
-        return Generation(self.clears.cleared_at_ns(model, tenant), self._is_timed)
+        return {n for n in self if n.cleared_at_ns != self.clears.cleared_at_ns(n.digest)}

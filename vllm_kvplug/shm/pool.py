@@ -40,7 +40,7 @@ class Pool:
         self.policy = policy or HitDensity(size_bytes)
         self.counters = Counters()
         self.trees: dict[Scope, Tree] = {}
-        self.has_tiers = False
+        self.has_tiers = self.serves_peers = False
         self.reserved_slots = self.pinned_slots = 0
         """Over all open leases: those of engines, peers and tiers."""
         self.on_resident: list[Callable[[Entry], None]] = []
@@ -51,7 +51,7 @@ class Pool:
         """Called with each resident entry that is about to go. A listener must change nothing."""
         self.on_cleared: list[Callable[[list[Entry]], None]] = []
         """Called whenever `namespaces.clears` has changed, with the entries that this dropped."""
-        self.namespaces = Namespaces(is_timed=bool(rules.ttl))
+        self.namespaces = Namespaces()
         self.retention = Retention(self)
         shares = rules.model_quota, rules.tenant_quota
         self._quotas = Quotas(*(s and s * size_bytes for s in shares)) if any(shares) else None

@@ -6,10 +6,11 @@ import heapq
 import math
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from msgspec import Struct
 
+from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.shm.index import Entry
 
 if TYPE_CHECKING:
@@ -27,6 +28,11 @@ class Rules(Struct, frozen=True):
     tenant_quota: float | None = None
     ttl: int | None = None
     pin_budget: float = DEFAULT_PIN_BUDGET
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        given = {name: getattr(settings, name) for name in cls.__struct_fields__}
+        return cls(**{name: value for name, value in given.items() if value is not None})
 
 
 class Retention:
@@ -66,7 +72,7 @@ class Retention:
         return True
 
     def expire(self) -> None:
-        """End what is due. Call it before each request, and once per second."""
+        """End what is due. Call it before each request, whether an engine's or a peer's."""
         if (now := time.time()) < self._due_at:
             return
         while self._seconds and self._seconds[0] <= self.expired_up_to:

@@ -144,7 +144,7 @@ class Session:
         the root, and what fits, shallowest first. That may be nothing.
         """
         namespace = self._pool.namespaces.of(self.scope.model, owner.tenant)
-        if owner.arrived_at * 1e9 < namespace.generation.cleared_at_ns:
+        if owner.arrived_at * 1e9 < namespace.cleared_at_ns:
             return Lease(self._pool)
         path = self.tree.path(chain, resident=False) or [self.root(chain[0])]
         doomed = (depth for depth, entry in enumerate(path[: skip_chunks + 1]) if entry.doomed)

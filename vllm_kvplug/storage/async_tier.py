@@ -11,9 +11,9 @@ from msgspec import Struct
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.storage.health import TierHealth
-from vllm_kvplug.storage.record import Verdict, check, seal
+from vllm_kvplug.storage.record import Verdict, check, origin_of, seal
 from vllm_kvplug.storage.tasks import in_thread, spawn
-from vllm_kvplug.storage.tier import PROBE, Record, RecordId, Tier
+from vllm_kvplug.storage.tier import PROBE, Origin, Record, RecordId, Tier
 
 T = TypeVar("T")
 
@@ -21,6 +21,7 @@ ASK_TIMEOUT_S = 5.0
 _STALLED_S = 1.0
 _SLOWEST_BYTES_PER_S = 4 << 20
 _WRITES_YIELD_S = 0.5
+_SLOWEST_DISCARD_S = 0.05
 
 
 class TierStats(Struct):
@@ -35,6 +36,7 @@ class TierStats(Struct):
     misses: int = 0
     damaged_records: int = 0
     newer_records: int = 0
+    stale_records: int = 0
     writes: int = 0
     write_seconds: float = 0.0
     written_bytes: int = 0
@@ -67,12 +69,23 @@ class AsyncTier:
         self.stats.ask_seconds += time.monotonic() - started_at
         return found or [False] * len(ids)
 
-    async def read(self, records: Sequence[Record]) -> list[bool]:
-        """Which records are now in memory, and valid. Damaged ones are removed from the tier."""
+    async def read(
+        self, records: Sequence[Record], is_stale: Callable[[Record, Origin], bool]
+    ) -> list[Origin | Verdict | None]:
+        """For each record, its origin if it is now in memory and valid; None if it is absent.
 
-        def work() -> list[Verdict | None]:
+        Damaged ones are removed from the tier.
+        """
+
+        def judge(record: Record) -> Origin | Verdict:
+            if (verdict := check(self._view, record)) is not Verdict.VALID:
+                return verdict
+            origin = origin_of(self._view, record)
+            return Verdict.STALE if is_stale(record, origin) else origin
+
+        def work() -> list[Origin | Verdict | None]:
             read = zip(records, self._tier.get_each(records, timeout_s), strict=True)
-            verdicts = {record: check(self._view, record) if ok else None for record, ok in read}
+            verdicts = {record: judge(record) if ok else None for record, ok in read}
             if damaged := [r.id for r, verdict in verdicts.items() if verdict is Verdict.DAMAGED]:
                 with contextlib.suppress(TierError):
                     self._tier.discard(damaged, ASK_TIMEOUT_S)
@@ -85,7 +98,7 @@ class AsyncTier:
         self._reading -= 1
         if not self._reading:
             self._no_reads.set()
-        valid = [verdict is Verdict.VALID for verdict in verdicts]
+        valid = [isinstance(verdict, Origin) for verdict in verdicts]
         stats.reads += 1
         stats.read_seconds += time.monotonic() - started_at
         stats.read_bytes += sum(r.size_bytes for r, ok in zip(records, valid, strict=True) if ok)
@@ -93,7 +106,18 @@ class AsyncTier:
         stats.misses += len(records) - sum(valid)
         stats.damaged_records += verdicts.count(Verdict.DAMAGED)
         stats.newer_records += verdicts.count(Verdict.NEWER)
-        return valid
+        stats.stale_records += verdicts.count(Verdict.STALE)
+        return verdicts
+
+    async def discard(self, ids: Sequence[RecordId]) -> None:
+        """In turn with the writes, so that a later one finds these records absent."""
+        timeout_s = ASK_TIMEOUT_S + len(ids) * _SLOWEST_DISCARD_S
+        await self._call(self._write_limit, lambda: self._tier.discard(ids, timeout_s), timeout_s)
+
+    async def let_writes_pass(self) -> None:
+        """Wait for the writes that have been started."""
+        async with self._write_limit:
+            pass
 
     async def end_hand_over(self, key: Key) -> None:
         def work() -> None:
@@ -155,15 +179,15 @@ class AsyncTier:
         self.health.due_at[call] = time.monotonic() + due_s
         try:
             if not (await asyncio.wait([call], timeout=due_s + 2 * ASK_TIMEOUT_S))[0]:
-                self._fail("does not answer")
+                self.fail("does not answer")
             return await call
         except Exception as error:
-            self._fail(str(error) if isinstance(error, TierError) else repr(error))
+            self.fail(str(error) if isinstance(error, TierError) else repr(error))
             return None
         finally:
             del self.health.due_at[call]
 
-    def _fail(self, fault: str) -> None:
+    def fail(self, fault: str) -> None:
         self.stats.errors += 1
         self.health.fail(fault)
 

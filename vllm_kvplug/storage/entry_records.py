@@ -10,7 +10,7 @@ from vllm_kvplug.storage.markers import (
     point_labels,
     span_marker,
 )
-from vllm_kvplug.storage.tier import Record, RecordId
+from vllm_kvplug.storage.tier import Origin, Record, RecordId
 
 BATCH_ENTRIES = 256
 """The most entries per read or write."""
@@ -19,8 +19,10 @@ _ALL_PARTS = -1
 
 
 def records_of(entry: Entry, part_bits: int = _ALL_PARTS) -> list[Record]:
+    origin = Origin(entry.namespace.digest, entry.namespace.cleared_at_ns, entry.stored_at)
+    parts = entry.tree.scope.parts
     return [
-        Record(RecordId(entry.key, entry.tree.scope.parts[part].label), record_extents(slot))
+        Record(RecordId(entry.key, parts[part].label), record_extents(slot), origin)
         for part, slot in enumerate(entry.slots)
         if slot and part_bits >> part & 1
     ]

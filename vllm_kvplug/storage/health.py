@@ -18,13 +18,15 @@ class TierHealth:
         self.up.set()
         self.due_at: dict[object, float] = {}
         """When each running call should have ended."""
+        self.awaits_clears = False
+        """Whether its log of clears is unread, so that it may hold cleared records."""
         self._name, self._probe = name, probe
         self._backoff = Backoff()
 
     @property
     def usable(self) -> bool:
         """False as soon as a call is overdue, which is long before that call fails."""
-        return self.up.is_set() and not self._stalled()
+        return self.up.is_set() and not (self.awaits_clears or self._stalled())
 
     def fail(self, fault: str) -> None:
         warn_once(self._backoff, self._name, fault)

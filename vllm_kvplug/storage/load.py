@@ -4,14 +4,17 @@ import asyncio
 from bisect import bisect_left
 from collections.abc import Container
 
-from vllm_kvplug.prefix.entries import Point, Scope
+from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.queries import Fetch
 from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.leases import Lease
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.session import Session
 from vllm_kvplug.storage.async_tier import AsyncTier
 from vllm_kvplug.storage.entry_records import BATCH_ENTRIES
+from vllm_kvplug.storage.markers import chunk_labels, point_labels
+from vllm_kvplug.storage.tier import RecordId
 
 BATCH_BYTES = 32 << 20
 """Enough to hide the millisecond that a call into a tier costs."""
@@ -23,7 +26,7 @@ class TierLoad:
     It pins its deepest entry, so what has arrived stays until the load ends.
     """
 
-    def __init__(self, pool: Pool, scope: Scope, chain: list[Key], point: Point | None) -> None:
+    def __init__(self, pool: Pool, scope: Scope, query: Fetch) -> None:
         self.due_at = 0.0
         """Until when a request will wait for it."""
         self.batches_started = self.batches_done = 0
@@ -35,7 +38,7 @@ class TierLoad:
         tree = self._session.tree
         self._parts = [index for index, part in enumerate(scope.parts) if part.local]
         self._chunk_bytes = sum(tree.chunk_bytes)
-        self._chain, self._point = chain, point
+        self._chain, self._point, self._tenant = query.chain, query.point, query.tenant
         self._path: list[Entry] = []
         """The entries that are resident or being read: the root, chunks, and last the point."""
         self._arrived = 1
@@ -88,7 +91,15 @@ class TierLoad:
         count = min(max(BATCH_BYTES // max(self._chunk_bytes, 1), 1), BATCH_ENTRIES)
         keys = self._chain[len(self._path) : len(self._path) + count]
         points = [self._point] if self._point and not keys else []
-        return self._session.reserve_below(self._path[-1], keys, points, self._parts)
+        return self._session.reserve_below(self._path[-1], keys, points, self._parts, self._tenant)
+
+    def ids_after(self, entry: Entry) -> list[RecordId]:
+        """The records that it wants beyond one of its entries."""
+        scope, chunks = self._session.scope, self._chain[entry.depth + 1 :]
+        ids = [RecordId(key, label) for key in chunks for label in chunk_labels(scope)]
+        if self._point and not entry.point:
+            ids += (RecordId(self._point.key, label) for label in point_labels(scope))
+        return ids
 
     def cut_short(self) -> None:
         """End at the entries that are already resident or being read."""

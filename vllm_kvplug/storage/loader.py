@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Sequence
-from itertools import compress
 
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
@@ -17,8 +16,9 @@ from vllm_kvplug.storage.async_tier import AsyncTier
 from vllm_kvplug.storage.bandwidth import ReadMeter
 from vllm_kvplug.storage.entry_records import records_of
 from vllm_kvplug.storage.load import TierLoad
+from vllm_kvplug.storage.record import Verdict
 from vllm_kvplug.storage.tasks import spawn
-from vllm_kvplug.storage.tier import Record
+from vllm_kvplug.storage.tier import Origin, Record
 
 
 class Loader:
@@ -38,7 +38,7 @@ class Loader:
         """
         name = scope, query.point.key if query.point else query.chain[-1]
         if name not in self._loads:
-            load = TierLoad(self._pool, scope, query.chain, query.point)
+            load = TierLoad(self._pool, scope, query)
             try:
                 load.advance(self._reading)
             except Exception:
@@ -101,9 +101,7 @@ class Loader:
         untouched = set(entries)
         for tier in self._tiers:
             if wanted and tier.health.usable:
-                records = list(wanted)
-                valid = await tier.read(records)
-                read = {wanted.pop(record) for record in compress(records, valid)}
+                read = await self._read_from(tier, load, wanted)
                 self.delivered[tier] |= (read & untouched).difference(wanted.values())
                 untouched -= read
                 suppliers += [tier] if read else []
@@ -115,6 +113,28 @@ class Loader:
         load.batches_done += 1
         load.suppliers.update(suppliers)
         self._schedule(suppliers)
+
+    async def _read_from(
+        self, tier: AsyncTier, load: TierLoad, wanted: dict[Record, Entry]
+    ) -> set[Entry]:
+        """Takes the records that arrive out of `wanted`, and returns their entries."""
+        clears, expired_up_to = self._pool.namespaces.clears, self._pool.retention.expired_up_to
+
+        def is_stale(record: Record, origin: Origin) -> bool:
+            cleared_at_ns = max(record.origin.cleared_at_ns, clears.cleared_at_ns(origin.namespace))
+            return origin.cleared_at_ns < cleared_at_ns or origin.stored_at <= expired_up_to
+
+        records, read, stale = list(wanted), set(), []
+        for record, result in zip(records, await tier.read(records, is_stale), strict=True):
+            if isinstance(result, Origin):
+                read.add(entry := wanted.pop(record))
+                entry.stored_at = min(entry.stored_at, result.stored_at)
+            elif result is Verdict.STALE:
+                stale.append(wanted[record])
+        if stale:  # What follows is stale too, and would keep fresh records from being written.
+            ids = [record.id for entry in dict.fromkeys(stale) for record in records_of(entry)]
+            spawn(tier.discard(ids + load.ids_after(stale[-1])))
+        return read
 
 
 def _size_bytes(records: dict[Record, Entry]) -> int:

@@ -3,12 +3,15 @@
 All of it runs on the pool's thread, except the calls into a tier.
 """
 
+import asyncio
+import itertools
 import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 
 from msgspec.structs import asdict, replace
 
+from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.queries import (
@@ -29,6 +32,8 @@ from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.session import Session
 from vllm_kvplug.storage.arrivals import Arrivals
 from vllm_kvplug.storage.async_tier import AsyncTier
+from vllm_kvplug.storage.clear_record import SLOT_BYTES, ClearRecord
+from vllm_kvplug.storage.clear_sync import ClearSync
 from vllm_kvplug.storage.coalescer import ExistsCoalescer
 from vllm_kvplug.storage.loader import Loader
 from vllm_kvplug.storage.record import MAGIC
@@ -41,11 +46,17 @@ ROUNDS_PER_HIT = 6
 """About how many calls into a tier a hit takes, one after another."""
 _LAST_WRITES_S = 6.0
 """Within the time that `kvplug stop` gives a pool."""
+_FIRST_SYNC_S = 2.0
+"""How long start-up waits for the tiers' logs of clears. A later tier is used once it answers."""
 
 
-def usable_bytes(size_bytes: int, has_tiers: bool) -> int:
-    """What is left for entries. Tiers write only from the pool's memory, so they take its end."""
-    return size_bytes - PAGE_BYTES * has_tiers
+def usable_bytes(size_bytes: int, tiers: Sequence[Tier]) -> int:
+    """What is left for entries. Tiers move only the pool's memory, so they take its end: a page
+    for the content of a marker, and before it a slot for each store's log of clears."""
+    taken_bytes = PAGE_BYTES * bool(tiers) + SLOT_BYTES * sum(tier.writable for tier in tiers)
+    if taken_bytes >= size_bytes:
+        raise ConfigError("pool_size is too small for this many tiers")
+    return size_bytes - taken_bytes
 
 
 @asynccontextmanager
@@ -54,7 +65,8 @@ async def join_tiers(
 ) -> AsyncIterator["TierManager"]:
     """Join tiers to a pool that is still empty. On leaving, writes get a few seconds to drain."""
     manager = TierManager(pool, memory, tiers)
-    yield manager
+    async with manager.following_clears():
+        yield manager
     await manager.drain(_LAST_WRITES_S)
 
 
@@ -63,11 +75,16 @@ class TierManager:
         names = [tier.name for tier in tiers]
         for number, tier in enumerate(tiers, 1):
             tier.name += f"#{number}" if names.count(tier.name) > 1 else ""
-        page = usable_bytes(pool.size_bytes, has_tiers=True)  # It holds the content of a marker.
-        pool.shrink_to(page)
+        page, self.usable_bytes = pool.size_bytes - PAGE_BYTES, usable_bytes(pool.size_bytes, tiers)
+        pool.shrink_to(self.usable_bytes)
         memory.view[page : page + len(MAGIC)] = MAGIC
         self._pool, pool.has_tiers = pool, True
         self._tiers = [AsyncTier(tier, memory.view) for tier in tiers]
+        self.clear_syncs: list[ClearSync] = []
+        offsets = itertools.count(page - SLOT_BYTES, -SLOT_BYTES)
+        for tier, wrapped in zip(tiers, self._tiers, strict=True):
+            record = ClearRecord(tier, memory.view, next(offsets)) if tier.writable else None
+            self.clear_syncs.append(ClearSync(pool, tier, wrapped, record))
         self._coalescers = [ExistsCoalescer(tier) for tier in self._tiers]
         self._loader = Loader(pool, self._tiers)
         self.arrivals = Arrivals(pool, self._tiers, self._loader)
@@ -76,6 +93,17 @@ class TierManager:
             for tier, wrapped in zip(tiers, self._tiers, strict=True)
             if tier.writable
         }
+
+    @asynccontextmanager
+    async def following_clears(self) -> AsyncIterator[None]:
+        """While it lasts, the pool and its tiers tell each other of clears."""
+        await asyncio.wait([spawn(s.sync()) for s in self.clear_syncs], timeout=_FIRST_SYNC_S)
+        tasks = [spawn(sync.follow()) for sync in self.clear_syncs]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
 
     async def answer(self, scope: Scope, query: TierQuery) -> Answer:
         """What the pool and its tiers know, within the query's `wait_s`."""

@@ -12,16 +12,20 @@ from xxhash import xxh3_64_digest, xxh3_128
 
 from vllm_kvplug.prefix.entries import MAX_LABEL_BYTES
 from vllm_kvplug.shm.slots import HEADER_BYTES
-from vllm_kvplug.storage.tier import Record, RecordId
+from vllm_kvplug.storage.tier import UNKNOWN_ORIGIN, Origin, Record, RecordId
 
 MAGIC = b"KVPLUG\r\n"
-VERSION = 1
+VERSION = 2
+"""Version 1 has no origin."""
 
 # Every version starts with the magic and a checksum of the rest of the header. That is what
 # tells a newer record, which is left alone, from one whose version field is damaged.
 _PREFIX = struct.Struct("<8s8s")
-# Version, label bytes, payload bytes, payload checksum, key, label.
-_FIELDS = struct.Struct(f"<IIQ16s32s{MAX_LABEL_BYTES}s32x")
+# Version, label bytes, payload bytes, payload checksum, key, label, origin.
+_FIELDS = struct.Struct(f"<IIQ16s32s{MAX_LABEL_BYTES}s32s")
+_ORIGIN = struct.Struct("<16sQQ")
+_ORIGIN_AT = HEADER_BYTES - _ORIGIN.size
+_NO_ORIGIN = _ORIGIN.pack(*UNKNOWN_ORIGIN)
 
 
 class Verdict(StrEnum):
@@ -30,6 +34,8 @@ class Verdict(StrEnum):
     """Short, altered, or stored under another record's name."""
     NEWER = "newer"
     """Written by a later release."""
+    STALE = "stale"
+    """Valid, but cleared since it was written, or past the ttl."""
 
 
 def record_name(id: RecordId) -> str:
@@ -42,7 +48,7 @@ def seal(view: memoryview, record: Record) -> None:
 
     Sealing again changes no byte, so it is safe while the record is being read.
     """
-    fields = _fields(view, record)
+    fields = _fields(view, record, _ORIGIN.pack(*record.origin))
     start = record.extents[0][0]
     view[start : start + HEADER_BYTES] = _PREFIX.pack(MAGIC, xxh3_64_digest(fields)) + fields
 
@@ -55,7 +61,21 @@ def check(view: memoryview, record: Record) -> Verdict:
         return Verdict.DAMAGED
     if _FIELDS.unpack(fields)[0] > VERSION:
         return Verdict.NEWER
-    return Verdict.VALID if fields == _fields(view, record) else Verdict.DAMAGED
+    expected = _fields(view, record, fields[-_ORIGIN.size :])
+    return Verdict.VALID if fields == expected else Verdict.DAMAGED
+
+
+def origin_of(view: memoryview, record: Record) -> Origin:
+    """What the header of a valid record says."""
+    return Origin._make(_ORIGIN.unpack_from(view, record.extents[0][0] + _ORIGIN_AT))
+
+
+def origin_in(header: bytes) -> Origin | None:
+    """None unless these bytes start a record of a version that we know."""
+    if len(header) < HEADER_BYTES or not header.startswith(MAGIC):
+        return None
+    is_known = _FIELDS.unpack_from(header, _PREFIX.size)[0] <= VERSION
+    return Origin._make(_ORIGIN.unpack_from(header, _ORIGIN_AT)) if is_known else None
 
 
 def spoil(view: memoryview, record: Record) -> None:
@@ -64,7 +84,7 @@ def spoil(view: memoryview, record: Record) -> None:
     view[start : start + len(MAGIC)] = bytes(len(MAGIC))
 
 
-def _fields(view: memoryview, record: Record) -> bytes:
+def _fields(view: memoryview, record: Record, origin: bytes) -> bytes:
     label = record.id.label.encode()
     if len(label) > MAX_LABEL_BYTES:
         raise ValueError(f"a label of {len(label)} bytes is over the limit of {MAX_LABEL_BYTES}")
@@ -73,4 +93,7 @@ def _fields(view: memoryview, record: Record) -> bytes:
     for offset, length in record.extents[1:]:
         hasher.update(view[offset : offset + length])
     payload_bytes = record.size_bytes - HEADER_BYTES
-    return _FIELDS.pack(VERSION, len(label), payload_bytes, hasher.digest(), record.id.key, label)
+    if (version := 1 if origin == _NO_ORIGIN else VERSION) > 1:
+        hasher.update(origin)
+    checksum = hasher.digest()
+    return _FIELDS.pack(version, len(label), payload_bytes, checksum, record.id.key, label, origin)

@@ -1,7 +1,7 @@
 """The interface of a storage tier: put, get and exists on immutable records."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
@@ -31,12 +31,28 @@ PROBE = RecordId(derive_key("probe"), "")
 """Never stored. Asking for it shows whether a tier answers."""
 
 
+class Origin(NamedTuple):
+    """Whose a record is, and how old. The first release's records have all zeros."""
+
+    namespace: bytes = bytes(16)
+    """The digest of a model and a tenant."""
+    cleared_at_ns: int = 0
+    """The last clear of that namespace that the writer knew of."""
+    stored_at: int = 0
+    """When an engine stored it, in Unix time."""
+
+
+UNKNOWN_ORIGIN = Origin()
+
+
 class Record(Struct, frozen=True, gc=False):
     """A record's place in the pool's memory: its header, then its payload."""
 
     id: RecordId
     extents: tuple[tuple[int, int], ...]
     """Offsets and lengths in bytes. Each starts on a page, and all but the last end on one."""
+    origin: Origin = UNKNOWN_ORIGIN
+    """That of the entry in this pool. A record that is read brings its own."""
 
     @property
     def size_bytes(self) -> int:
@@ -106,7 +122,18 @@ class Tier(ABC):
 
     @abstractmethod
     def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
-        """Remove damaged records, so that they can be written again."""
+        """Remove records, so that they can be written again. Absent ones are no error."""
+
+    def delete_where(self, is_unwanted: Callable[[bytes], bool]) -> int | None:
+        """Scan the tier, and remove each object whose first `HEADER_BYTES` are unwanted.
+
+        Returns how many, or None if the tier cannot be listed. It may take as long as it needs.
+        """
+        return None
+
+    def swap_clears(self, log: bytes, timeout_s: float) -> bytes:
+        """Give a peer our log of clears, and return its own. A writable tier is never asked."""
+        return b""
 
     def end_hand_over(self, key: Key, timeout_s: float) -> None:  # noqa: B027
         """Say that this pool no longer needs a hand-over. Only a peer holds a lease on one."""

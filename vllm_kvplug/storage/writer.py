@@ -125,7 +125,8 @@ class Writer:
         # A fault may pass, so the batch gets one more try when the tier is back.
         self._retrying = not (written or self._tier.health.up.is_set() or self._retrying)
         if self._retrying:
-            for entry in reversed(self._batch):
+            # The slots of a dropped entry are reused once the pin ends.
+            for entry in (each for each in reversed(self._batch) if not each.dropped):
                 self._queue[entry] = None
                 self._queue.move_to_end(entry, last=False)
         elif not written:

@@ -23,7 +23,6 @@ from vllm_kvplug.rpc.protocol import NotRestarted, Reply, Restart, Restarted
 from vllm_kvplug.shm.memory import PAGE_BYTES
 from vllm_kvplug.shm.slots import Extent
 from vllm_kvplug.storage.driver.process import EXIT_S
-from vllm_kvplug.storage.manager import usable_bytes
 from vllm_kvplug.storage.tasks import in_thread, spawn
 
 logger = logging.getLogger(__name__)
@@ -121,7 +120,9 @@ class Predecessor:
             successor.send(*clients.describe(connection, index))
             own_leases -= set(connection.handler.leases.values() if connection.handler else ())
         size_bytes = server.memory.size_bytes
-        scratch = range(usable_bytes(size_bytes, bool(server.tiers)), min(size_bytes, usable))
+        scratch = range(
+            server.tiers.usable_bytes if server.tiers else size_bytes, min(size_bytes, usable)
+        )
         unwritten = server.tiers.unwritten() if server.tiers else ()
         last = m.Last(
             index.state(),

@@ -18,6 +18,7 @@ from vllm_kvplug.daemon.restart.origin import Origin
 from vllm_kvplug.daemon.server import Server
 from vllm_kvplug.daemon.socket_files import Claim
 from vllm_kvplug.errors import ConfigError, KVPlugError, PoolError
+from vllm_kvplug.shm.clears import ClearLog
 from vllm_kvplug.shm.leases import Lease
 from vllm_kvplug.shm.linux import free_pages_from
 from vllm_kvplug.shm.memory import PAGE_BYTES, PoolMemory
@@ -71,6 +72,9 @@ class Successor:
 
     def take_over(self, server: Server) -> asyncio.Task[None]:
         """Returns once the pool is ours, with a task that ends when the predecessor is gone."""
+        # A tier or a peer may have told us of a clear that the predecessor's entries are under.
+        namespaces = server.pool.namespaces
+        early_clears, namespaces.clears = namespaces.clears, ClearLog()
         index = IndexAdoption(server.pool)
         while True:
             match self._link.receive():
@@ -98,6 +102,7 @@ class Successor:
         )
         self._expect(m.Go)
         self.origin.claim.sign()
+        server.pool.learn_clears(early_clears)
         if self.resizes != self._offer.resizes:
             for connection in server.connections:
                 connection.send_new_mapping()

@@ -13,6 +13,7 @@ class Req(Protocol):
     prefix_len: int
     cached_tokens: int
     time_stats: Any
+    _user_cache_salt: str | None
     customized_info: dict[str, list[Any]] | None
     extend_end: int | None
     bidir_prefix_len: int

@@ -1,10 +1,12 @@
 """The linker: SGLang's calls, turned into lookups, loads and stores."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
@@ -17,7 +19,7 @@ from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.connector.deployment import host_of, kv_heads_of_every_layer
 from vllm_kvplug.connector.identity import PRIVATE_AFTER_RESET
 from vllm_kvplug.connector.jobs import JobResult, LoadJob
-from vllm_kvplug.connector.lookups import LookupThread, PendingLookup, SchedulerContext
+from vllm_kvplug.connector.lookups import LookupThread, PendingLookup, SchedulerContext, retain_hit
 from vllm_kvplug.connector.mover import Mover
 from vllm_kvplug.connector.outcomes import explain
 from vllm_kvplug.connector.points import Points
@@ -30,13 +32,14 @@ from vllm_kvplug.engines.sglang.interfaces import PoolTransfer, RadixCache, Req
 from vllm_kvplug.engines.sglang.lookups import RankLookup, agree
 from vllm_kvplug.engines.sglang.namespace import Namespace
 from vllm_kvplug.engines.sglang.nodes import NodeStore, path_hashes
-from vllm_kvplug.engines.sglang.options import attach_explanation, options_of
+from vllm_kvplug.engines.sglang.options import attach_explanation, options_of, owner_of
 from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
 from vllm_kvplug.engines.sglang.points import PointTracker, read_prompt
 from vllm_kvplug.errors import GeometryError, PoolError
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.prefix.outcome import MissCause
+from vllm_kvplug.prefix.owner import Owner
 from vllm_kvplug.rpc.protocol import Served
 from vllm_kvplug.transfer.select import copier_for
 
@@ -90,7 +93,8 @@ class KVPlugLinker(UnifiedCacheLinker):
         self._context = SchedulerContext(schema, self._points.chooser, pools)
         self._lookups = LookupThread(pools) if is_first_on_host else None
         self._mover = Mover(settings, schema, scope, held, copier, counts_hits=is_first_on_host)
-        self._is_private, self._has_seen_opt_out = deployment.is_private, False
+        self._is_private, self._may_store_unowned = deployment.is_private, True
+        self._unknown_owner = Owner(arrived_at=time.time())
         self._timed = WeakSet[Req]()
         self._running: set[Future[Any]] = set()
         self._offloads: deque[tuple[Future[bool], NodeStore]] = deque()
@@ -117,6 +121,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         request = compat.LOOKUP_REQUEST.get()
         local = path_hashes(self._cache.tree_core, request.last_node)
         chain = PageChain(self._namespace.root, local + transfers[0].keys, self._geometry)
+        chain.tenant = owner_of(request).tenant
         prompt, _ = read_prompt(request)
         local_tokens = len(local) * self._geometry.position_step_tokens
         lookup = RankLookup(
@@ -228,12 +233,13 @@ class KVPlugLinker(UnifiedCacheLinker):
                 self._context.prefill_rate.record(tokens, seconds)
 
     def _may_store(self, request: Req | None) -> bool:
-        """SGLang may offload a node with no request at hand. It could then be anyone's."""
-        opts_out = (
-            self._has_seen_opt_out if request is None else not options_of(request).store_tokens
-        )
-        self._has_seen_opt_out |= opts_out
-        return not opts_out and self._namespace.is_fresh()
+        """SGLang may offload a node with no request at hand. It could then be anyone's, so it is
+        stored only until a request opts out or has a salt, or until a clear."""
+        if request is None:
+            return self._may_store_unowned and self._namespace.is_fresh()
+        is_wanted = options_of(request).store_tokens > 0
+        self._may_store_unowned &= is_wanted and not request._user_cache_salt
+        return is_wanted and self._namespace.is_fresh()
 
     def _report(
         self, lookup: RankLookup, loaded_tokens: int, fault: MissCause | None = None
@@ -248,6 +254,8 @@ class KVPlugLinker(UnifiedCacheLinker):
         )
         if options_of(request).explain:
             attach_explanation(request, outcome)
+        if (pin_s := options_of(request).pin_s) and outcome.resumed_tokens:
+            self._lookups.tell(retain_hit(lookup.chain, outcome.resumed_tokens, lookup.hit, pin_s))
         self._lookups.tell(Served([outcome], self._is_private or self._namespace.has_moved))
 
     def _load_job(
@@ -273,6 +281,10 @@ class KVPlugLinker(UnifiedCacheLinker):
         except Exception:
             logger.exception("kvplug could not read a radix node, and did not store it")
             return _done(False)
+        if (request := compat.INSERTING_REQUEST.get()) is None:
+            job = replace(job, owner=self._unknown_owner)
+        else:
+            job = replace(job, owner=owner_of(request), pin_s=options_of(request).pin_s)
         return self._when_done(self._mover.store(job))
 
     def _when_done(

@@ -26,6 +26,7 @@ from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.interfaces import VllmRequest
 from vllm_kvplug.engines.vllm.staleness import Names
 from vllm_kvplug.prefix.keys import Chain, Extra, Key, derive_key
+from vllm_kvplug.prefix.owner import tenant_of
 
 _MEDIA_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs", "video_pruning_rate")
 _LORA_SETTINGS = (
@@ -79,7 +80,9 @@ class ChainFactory:
         root = derive_key(self.namespace.hex(), adapter, request.cache_salt or None)
         extras = [*self._media(request), *self._embeddings(request)]
         tokens = request.all_token_ids
-        return Chain(root, tokens, self._chunk_tokens, extras, self._lookahead_tokens)
+        chain = Chain(root, tokens, self._chunk_tokens, extras, self._lookahead_tokens)
+        chain.tenant = tenant_of(request.cache_salt)
+        return chain
 
     def names(self, request: VllmRequest) -> tuple[Names, Names]:
         """The request's names in vLLM's prefix cache and in its encoder cache, with their contents.

@@ -9,6 +9,7 @@ from vllm_kvplug.connector.jobs import Tables
 class VllmRequest(Protocol):
     request_id: str
     status: object
+    arrival_time: float
     all_token_ids: Sequence[int]
     block_hashes: Sequence[bytes]
     num_tokens: int

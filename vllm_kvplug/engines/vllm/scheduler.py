@@ -215,6 +215,7 @@ class ConnectorScheduler:
         state = self.requests[request.request_id] = _VllmRequestState(
             self._context, chain, prompt, may_load, may_store, options, request, preemptions, names
         )
+        state.arrived_at = request.arrival_time
         state.shared_chunk = self.watcher.shared_chunk(request, chain)
         if request.resumable:  # Streaming input rewrites tokens that we would already have hashed.
             state.abandon_lookup()

@@ -7,7 +7,7 @@ failed write, and its Python costs a small record a third as much as the read.
 import os
 import secrets
 import select
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import compress
 from pathlib import Path
@@ -18,6 +18,7 @@ from lmcache.lmcache_fs import LMCacheFSClient
 
 from vllm_kvplug.config.urls import url_options
 from vllm_kvplug.errors import ConfigError, TierError
+from vllm_kvplug.shm.slots import HEADER_BYTES
 from vllm_kvplug.sizes import parse_size
 from vllm_kvplug.storage.lmcache.folder import TMP_PREFIX, Folder, mark_used
 from vllm_kvplug.storage.lmcache.mapping import contiguous
@@ -78,6 +79,16 @@ class DiskTier(Tier):
         for id in ids:
             with _as_tier_error(), suppress(FileNotFoundError):
                 os.unlink(self._path(record_name(id)))
+
+    def delete_where(self, is_unwanted: Callable[[bytes], bool]) -> int:
+        deleted = 0
+        with _as_tier_error():
+            for path in self._folder.files():
+                with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+                    if is_unwanted(file.read(HEADER_BYTES)):
+                        os.unlink(path)
+                        deleted += 1
+        return deleted
 
     def close(self) -> None:
         self._idle_connectors.clear()  # Each one ends its threads as it is freed.

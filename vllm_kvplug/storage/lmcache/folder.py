@@ -79,6 +79,9 @@ class Folder:
             return "the disk is full"
         return "eviction has fallen behind" if self._sweeping else "the tier's size is too small"
 
+    def files(self) -> Iterator[str]:
+        return (path for path, _, _ in _files(self.path))
+
     def close(self) -> None:
         with self._state:
             self._state.wait_for(lambda: not self._sweeping, _CLOSE_TIMEOUT_S)

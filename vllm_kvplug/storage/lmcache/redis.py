@@ -10,7 +10,8 @@ import os
 import re
 import ssl
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress, islice
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -22,6 +23,7 @@ from redis.retry import Retry
 
 from vllm_kvplug.config.urls import url_options
 from vllm_kvplug.errors import ConfigError, TierError
+from vllm_kvplug.shm.slots import HEADER_BYTES
 from vllm_kvplug.storage.lmcache.adapter import Adapter
 from vllm_kvplug.storage.lmcache.tier import QUERY_TIMEOUT_S, AdapterTier, Transfer
 from vllm_kvplug.storage.record import spoil
@@ -30,6 +32,7 @@ from vllm_kvplug.storage.tier import PROBE, Memory, Record, RecordId
 _SLOT_PROBES = [PROBE._replace(label=str(number)) for number in range(64)]
 """Never stored. They hash to many slots, so a node of a cluster redirects some of them."""
 _RECORD_TIMEOUT_S = 30.0
+_SCAN_KEYS = 1000
 
 
 class RedisTier(AdapterTier):
@@ -94,6 +97,15 @@ class RedisTier(AdapterTier):
     def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
         self._ask("UNLINK", ids)
 
+    def delete_where(self, is_unwanted: Callable[[bytes], bool]) -> int:
+        deleted = 0
+        with self._connected():
+            keys = self._redis.scan_iter(f"{self._name_prefix}*", _SCAN_KEYS)
+            while batch := list(islice(keys, _SCAN_KEYS)):
+                headers = self._for_each("GETRANGE", batch, 0, HEADER_BYTES - 1)
+                deleted += sum(self._for_each("UNLINK", compress(batch, map(is_unwanted, headers))))
+        return deleted
+
     def close(self) -> None:
         super().close()
         self._redis.close()
@@ -157,7 +169,10 @@ class RedisTier(AdapterTier):
             return self._pipeline(command, ids)
 
     def _pipeline(self, command: str, ids: Sequence[RecordId]) -> list[int]:
+        return self._for_each(command, map(encode_storage_key, self._keys(ids)))
+
+    def _for_each(self, command: str, keys: Iterable[str | bytes], *arguments: int) -> list[Any]:
         pipeline = self._redis.pipeline(transaction=False)
-        for key in self._keys(ids):
-            pipeline.execute_command(command, encode_storage_key(key))
+        for key in keys:
+            pipeline.execute_command(command, key, *arguments)
         return list(pipeline.execute())

@@ -8,8 +8,9 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from itertools import compress
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
@@ -22,6 +23,7 @@ from lmcache.v1.distributed.key_codec import encode_storage_key
 
 from vllm_kvplug.config.urls import url_options
 from vllm_kvplug.errors import ConfigError, TierError
+from vllm_kvplug.shm.slots import HEADER_BYTES
 from vllm_kvplug.storage.lmcache.adapter import Adapter
 from vllm_kvplug.storage.lmcache.tier import QUERY_TIMEOUT_S, AdapterTier
 from vllm_kvplug.storage.tier import PROBE, Memory, Record, RecordId
@@ -29,6 +31,7 @@ from vllm_kvplug.storage.tier import PROBE, Memory, Record, RecordId
 _CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 # Without permission to list the bucket, a missing object is reported as "AccessDenied".
 _ABSENT = ("404", "NoSuchKey", "AccessDenied")
+_SCAN_THREADS = 8
 _PROBE_INTERVAL_S = 10.0
 """How long lookups may take a rejected login, such as an expired token, for misses."""
 
@@ -91,6 +94,35 @@ class S3Tier(AdapterTier):
                 self._probe()
         return found
 
+    def delete_where(self, is_unwanted: Callable[[bytes], bool]) -> int:
+        """It takes a GET per record, and the right to list the bucket."""
+        client, bucket, deleted = self._client(), self._bucket, 0
+        gone = client.exceptions.NoSuchKey  # Not in the threads: each might make its own class.
+
+        def visit(key: str) -> bool:
+            with suppress(gone):
+                head = client.get_object(
+                    Bucket=bucket, Key=key, Range=f"bytes=0-{HEADER_BYTES - 1}"
+                )
+                if is_unwanted(head["Body"].read()):
+                    client.delete_object(Bucket=bucket, Key=key)
+                    return True
+            return False
+
+        pages = client.get_paginator("list_objects_v2").paginate(
+            Bucket=bucket, Prefix=self._key_in_bucket(self._name_prefix)
+        )
+        try:
+            with ThreadPoolExecutor(_SCAN_THREADS) as threads:
+                for page in pages:
+                    keys = (x["Key"] for x in page.get("Contents", ()) if x["Size"] >= HEADER_BYTES)
+                    deleted += sum(threads.map(visit, keys))
+        except exceptions.ClientError as error:
+            raise TierError(f"it answers {error.response['Error'].get('Code', ''):.64}") from None
+        except exceptions.BotoCoreError:
+            raise TierError("cannot be reached") from None
+        return deleted
+
     @contextmanager
     def _connected(self) -> Iterator[Adapter]:
         with super()._connected() as adapter:
@@ -139,10 +171,12 @@ class S3Tier(AdapterTier):
             ),
         )
 
+    def _key_in_bucket(self, path: str) -> str:
+        return path.partition("/")[2] if self._bucket_in_path else path
+
     def _ask(self, request: Any, id: RecordId) -> Any:
         """The reply, or None if absent. Errors show only S3's code: its text may hold keys."""
-        path = encode_storage_key(*self._keys([id]))
-        key = path.partition("/")[2] if self._bucket_in_path else path
+        key = self._key_in_bucket(encode_storage_key(*self._keys([id])))
         try:
             return request(Bucket=self._bucket, Key=key)
         except exceptions.NoCredentialsError:

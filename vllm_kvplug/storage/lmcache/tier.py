@@ -8,12 +8,13 @@ from itertools import compress
 from typing import Any
 
 from lmcache.v1.distributed.api import ObjectKey
+from lmcache.v1.distributed.key_codec import encode_storage_key
 
 from vllm_kvplug.errors import ConfigError, TierError
 from vllm_kvplug.storage.lmcache.adapter import Adapter
 from vllm_kvplug.storage.lmcache.mapping import RecordMapping, contiguous
 from vllm_kvplug.storage.record import record_name, spoil
-from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
+from vllm_kvplug.storage.tier import PROBE, Memory, Record, RecordId, Tier
 
 Transfer = Callable[[Adapter, list[ObjectKey], Sequence[memoryview], float | None], list[bool]]
 
@@ -111,6 +112,12 @@ class AdapterTier(Tier):
 
     def _keys(self, ids: Sequence[RecordId]) -> list[ObjectKey]:
         return [ObjectKey(bytes.fromhex(record_name(id)), self._prefix, 0) for id in ids]
+
+    @property
+    def _name_prefix(self) -> str:
+        """What the names of all our objects start with, in a store that LMCache names them in."""
+        name: str = encode_storage_key(*self._keys([PROBE]))
+        return name.removesuffix(record_name(PROBE))
 
     @contextmanager
     def _connected(self) -> Iterator[Adapter]:

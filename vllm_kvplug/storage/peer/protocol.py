@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from vllm_kvplug.prefix.entries import MAX_LABEL_BYTES, CheckedKey
 from vllm_kvplug.rpc.protocol import EndHandOver, Message
+from vllm_kvplug.shm.clears import MAX_LOG_BYTES, ClearLog
 
 MAX_BATCH = 4096
 MAX_HOLD_S = 120.0
@@ -53,6 +54,15 @@ class EndRead(Message, frozen=True):
     pass
 
 
+class SwapClears(Message, frozen=True):
+    """The sender's log of clears. The reply is another, with the listener's."""
+
+    log: Annotated[bytes, Meta(max_length=MAX_LOG_BYTES)]
+
+    def __post_init__(self) -> None:
+        ClearLog.decode(self.log)
+
+
 class Open(Message, frozen=True):
     """Ask for an RDMA endpoint, which lasts as long as the connection."""
 
@@ -68,4 +78,4 @@ class Connect(Message, frozen=True):
     endpoint: bytes
 
 
-PeerRequest = Exists | Read | Open | Connect | EndHandOver
+PeerRequest = Exists | Read | Open | Connect | EndHandOver | SwapClears

@@ -22,6 +22,7 @@ from vllm_kvplug.storage.peer.protocol import (
     Open,
     Opened,
     Read,
+    SwapClears,
 )
 from vllm_kvplug.storage.peer.rdma import Endpoint
 from vllm_kvplug.storage.tier import Record, RecordId, in_groups, views_of
@@ -87,6 +88,9 @@ class Reader:
             arrivals = self._receive(compress(records, held), deadline)
             yield from (is_held and next(arrivals) for is_held in held)
         self._ask(EndRead(), Done, deadline)
+
+    def swap_clears(self, logs: Sequence[bytes], deadline: float) -> list[bytes]:
+        return [self._ask(SwapClears(log), SwapClears, deadline).log for log in logs]
 
     def end_hand_overs(self, keys: Sequence[Key], deadline: float) -> list[bool]:
         return [self._ask(EndHandOver(key), Done, deadline) == Done() for key in keys]

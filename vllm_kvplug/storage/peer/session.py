@@ -21,6 +21,7 @@ from vllm_kvplug.storage.peer.protocol import (
     Opened,
     PeerRequest,
     Read,
+    SwapClears,
 )
 from vllm_kvplug.storage.peer.rdma import Endpoint
 from vllm_kvplug.storage.tier import Memory, Record, RecordId, in_groups, views_of
@@ -42,6 +43,9 @@ class Source(Protocol):
 
     def seal(self, record: Record) -> None:
         """Give a pinned record its header, unless it has one."""
+
+    def swap_clears(self, log: bytes) -> bytes:
+        """Apply a reader's log of clears, and return ours."""
 
     def end_hand_over(self, key: Key) -> None: ...
 
@@ -78,6 +82,8 @@ class ReaderSession:
             case Read() if request.stream or self._linked:
                 self._serve_read(request)
                 return Done()
+            case SwapClears(log):
+                return SwapClears(self._source.swap_clears(log))
             case EndHandOver(key):
                 self._source.end_hand_over(key)
                 return Done()

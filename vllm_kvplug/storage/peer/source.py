@@ -8,12 +8,13 @@ from functools import cache
 from typing import TypeVar
 
 from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.shm.clears import ClearLog
 from vllm_kvplug.shm.index import Entry
 from vllm_kvplug.shm.leases import Lease
 from vllm_kvplug.shm.memory import PoolMemory
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.slots import record_extents
-from vllm_kvplug.storage.entry_records import labels_of, markers_leading_to
+from vllm_kvplug.storage.entry_records import labels_of, markers_leading_to, records_of
 from vllm_kvplug.storage.peer.listener import Listener
 from vllm_kvplug.storage.record import seal
 from vllm_kvplug.storage.tier import Record, RecordId
@@ -43,6 +44,7 @@ class PoolSource:
         self, pool: Pool, memory: PoolMemory, end_hand_over: Callable[[Key], None]
     ) -> None:
         self.memory, self._pool, self._end_hand_over = memory, pool, end_hand_over
+        pool.serves_peers = True
         self._loop = asyncio.get_running_loop()
         self._sealed_offsets: set[int] = set()
         self._markers = Counter[RecordId]()
@@ -68,27 +70,43 @@ class PoolSource:
 
     @contextmanager
     def pinned(self, ids: Sequence[RecordId]) -> Iterator[list[Record | None]]:
+        entries: list[Entry] = []
+
         def pin() -> tuple[Lease, list[Record | None]]:
             found = [self._find(id) for id in ids]
-            entries = [each[0] for each in found if each]
+            entries.extend(each[0] for each in found if each)
             return Lease.pin(self._pool, entries, len(entries)), [x and x[1] for x in found]
+
+        def release() -> None:
+            for entry in entries:
+                if entry.dropped:  # It may have been sealed after it left the index.
+                    self._unseal(entry)
+            lease.release()
 
         lease, records = self._on_loop(pin)
         try:
             yield records
         finally:
-            self._loop.call_soon_threadsafe(lease.release)
+            self._loop.call_soon_threadsafe(release)
 
     def seal(self, record: Record) -> None:
         if (offset := record.extents[0][0]) not in self._sealed_offsets:
             seal(self.memory.view, record)
             self._sealed_offsets.add(offset)
 
+    def swap_clears(self, log: bytes) -> bytes:
+        def swap() -> bytes:
+            self._pool.learn_clears(ClearLog.decode(log))
+            return self._pool.namespaces.clears.encode()
+
+        return self._on_loop(swap)
+
     def end_hand_over(self, key: Key) -> None:
         self._loop.call_soon_threadsafe(self._end_hand_over, key)
 
     def _on_loop(self, function: Callable[[], T]) -> T:
         async def call() -> T:
+            self._pool.retention.expire()
             return function()
 
         return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
@@ -97,7 +115,7 @@ class PoolSource:
         for entry in self._pool.resident_entries(id.key):
             part = entry.tree.part_of.get(id.label)
             if part is not None and entry.slots and entry.slots[part]:
-                return entry, Record(id, record_extents(entry.slots[part]))
+                return entry, records_of(entry, 1 << part)[0]
         return None
 
     def _note(self, entry: Entry) -> None:
@@ -108,6 +126,9 @@ class PoolSource:
             self._markers[marker] -= 1
             if self._markers[marker] <= 0:
                 del self._markers[marker]
+        self._unseal(entry)
+
+    def _unseal(self, entry: Entry) -> None:
         self._sealed_offsets.difference_update(
             record_extents(slot)[0][0] for slot in entry.slots if slot
         )

@@ -18,6 +18,7 @@ from vllm_kvplug.storage.peer.reader import Reader
 from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def open_tier(url: str, memory: Memory) -> Tier:
@@ -58,6 +59,10 @@ class PeerTier(Tier):
     def discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
         """A peer's memory is its own."""
 
+    def swap_clears(self, log: bytes, timeout_s: float) -> bytes:
+        (theirs,) = self._in_batches(Reader.swap_clears, [log], deadline_in(timeout_s))
+        return theirs
+
     def end_hand_over(self, key: Key, timeout_s: float) -> None:
         list(self._in_batches(Reader.end_hand_overs, [key], deadline_in(timeout_s)))
 
@@ -69,10 +74,10 @@ class PeerTier(Tier):
 
     def _in_batches(
         self,
-        method: Callable[[Reader, Sequence[Item], float], Iterable[bool]],
+        method: Callable[[Reader, Sequence[Item], float], Iterable[Result]],
         items: Sequence[Item],
         deadline: float,
-    ) -> Iterator[bool]:
+    ) -> Iterator[Result]:
         if not items:
             return
         reader = None
