@@ -12,6 +12,8 @@ from tests.support.tiny_models import tiny_config
 from tests.support.vllm_server import ENVIRONMENT
 
 ARCHITECTURES = {"gdn": "Qwen3NextForCausalLM", "mamba2": "GraniteMoeHybridForCausalLM"}
+# On some processors, vLLM's CPU backend would replace any others.
+STATE_DTYPES = {"gdn": "bfloat16", "mamba2": "float32"}
 # TP, --block-size and the KV dtype.
 DEPLOYMENTS = [(1, 128, "auto"), (1, 32, "auto"), (2, 32, "auto"), (4, 96, "auto"), (1, 32, "fp8")]
 
@@ -25,9 +27,8 @@ def test_plan_gives_the_tiny_hybrids_the_sizes_that_vllm_does(kvplug, tmp_path, 
     ours, commands = [], []
     for family, (tp, block, dtype) in itertools.product(ARCHITECTURES, DEPLOYMENTS):
         folder = tmp_path / family
-        plan = kvplug.json(
-            "plan", folder, f"--tp {tp} --block-size {block} --kv-cache-dtype {dtype}"
-        )
+        flags = f"--tp {tp} --block-size {block} --kv-cache-dtype {dtype}"
+        plan = kvplug.json("plan", folder, flags, "--mamba-ssm-cache-dtype", STATE_DTYPES[family])
         *states, attention = (group["layers"] for group in plan["groups"])
         ours.append(
             {
