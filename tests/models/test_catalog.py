@@ -228,3 +228,10 @@ def test_a_damaged_config_is_sized_or_refused(whole, data):
     except ConfigError:
         return
     assert all(cache.layers * cache.layer_bytes * cache.group.tokens_per_block for cache in caches)
+
+
+@pytest.mark.slow
+def test_a_users_text_is_shown_in_an_ascii_locale(save, pytestconfig):
+    path = save("mine.toml", EXTRA.replace("index", "índice"))
+    env = {"PYTHONIOENCODING": "ascii", "PYTHONPATH": str(pytestconfig.rootpath)}
+    assert b"\\xedndice" in subprocess.check_output([*KVPLUG, "plan", path], env=env)

@@ -84,6 +84,7 @@ def test_the_states_dtype_reaches_the_command_only_of_a_hybrid(kvplug):
         ("kimi-k3 --tp 8", "fine chunks", "whole blocks"),
         ("llama-3.1-8b --pp 2", "fine chunks", "refused"),
         ("llama-3.1-8b --kv-cache-dtype nvfp4", "whole blocks", "whole blocks"),
+        ("qwen3.5-27b --speculative-tokens 2", "fine chunks", "whole blocks"),
         ("minimax-m3", "whole blocks", "refused"),
     ],
 )

@@ -1,5 +1,6 @@
 """The `kvplug` entry point. Commands import torch, numpy and the daemon only when they run."""
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -59,6 +60,8 @@ def kvplug(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A user's text, in an ASCII locale.
     try:
         app()
     except KVPlugError as error:

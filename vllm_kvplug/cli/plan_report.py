@@ -76,7 +76,7 @@ def _groups(plan: DeploymentPlan) -> Table:
     rows = []
     for index, (cache, layers) in enumerate(split_into_groups(plan.caches)):
         name = f"{index} {cache.group.kind}" + f" ({cache.name})" * bool(plan.model.extra)
-        rows.append((name, str(layers), f"{cache.group.tokens_per_block:,}"))
+        rows.append((printable(name), str(layers), f"{cache.group.tokens_per_block:,}"))
     return table(("group", "layers", "tokens per block"), rows)
 
 

@@ -65,7 +65,7 @@ class State(Table, frozen=True):
 class Extra(Table, frozen=True):
     """A cache whose rows have one size on every rank and in every KV dtype, such as an indexer."""
 
-    name: Annotated[str, Meta(pattern=r"^[\w ./-]{1,40}\Z")]
+    name: Annotated[str, Meta(min_length=1, max_length=80)]
     kind: Literal["full", "window", "replayed", "ring", "convolution"]
     layers: Letters
     """`X` or `-` for each layer of the whole model. White space is ignored."""

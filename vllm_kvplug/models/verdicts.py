@@ -21,6 +21,14 @@ class Verdict:
     reason: str
 
 
+def has_unlisted_layout(model: Model) -> bool:
+    """Whether its sparse attention is of a kind whose pages kvplug does not know.
+
+    Those are MiniMax-M3's and Qwen4Exp's, over KV heads, and DeepSeek-V4.1's, with its replay.
+    """
+    return any(model.attention or each.kind == "replayed" for each in model.extra)
+
+
 def on_vllm(groups: Sequence[Group]) -> Verdict:
     """With the attention backends that vLLM chooses on an NVIDIA GPU."""
     if not all(group.is_stored for group in groups) or any("local" in g.kind for g in groups):
@@ -34,13 +42,10 @@ def on_vllm(groups: Sequence[Group]) -> Verdict:
 
 
 def on_sglang(model: Model, flags: EngineFlags, kv_dtype: str) -> Verdict:
-    # Of sparse models, kvplug knows SGLang's pools for those with MLA, and for DeepSeek-V4.
-    replays = any(extra.kind == "replayed" for extra in model.extra)
-    is_unknown = bool(model.attention and model.is_sparse) or replays
     refusals = {
         "SGLang allows no PP with this linker; use TP": flags.pp > 1,
-        "kvplug does not know SGLang's pool for this sparse attention; use vLLM": is_unknown,
-        f"kvplug knows no {kv_dtype} pool in SGLang; use fp8": kv_dtype.endswith("per_token_head"),
+        f"SGLang has no {kv_dtype} cache; use fp8_e4m3": kv_dtype.endswith("per_token_head"),
+        "kvplug does not know SGLang's pool for this model; use vLLM": has_unlisted_layout(model),
     }
     if reason := next((reason for reason, applies in refusals.items() if applies), None):
         return Verdict(Result.REFUSED, reason)
