@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -101,8 +102,8 @@ def test_slots_that_a_cut_off_worker_may_still_write_stay_out_of_use():
 
 def test_a_pool_grows_and_shrinks_under_a_client_and_gives_memory_back():
     with PoolProcess(size="4MiB") as pool:
-        client = filled(pool)
-        first_mapping = client.memory
+        client, idle = filled(pool), pool.client(HYBRID)
+        first_mapping = weakref.ref(idle.memory)
         assert restart_command(pool, "--pool-size", "16MiB")["size_bytes"] == 16 << 20
         for prompt in (more := [Prompt.numbered(number) for number in range(20, 50)]):
             prompt.store(client)
@@ -121,7 +122,10 @@ def test_a_pool_grows_and_shrinks_under_a_client_and_gives_memory_back():
         assert shrinking.result().size_bytes == 4 << 20
         assert sum(prompt.load(client) for prompt in [*PROMPTS, *more, turn]) == 10  # All that fit.
         wait_until(lambda: client.memory.backed_bytes == 4 << 20)
-        assert client.memory is not first_mapping
+        # While a mapping lives, a GPU that pinned it keeps the pages that the pool gave back.
+        wait_until(lambda: first_mapping() is None, 10)
+        assert idle.memory is client.memory
+        assert turn.load(idle)
         assert restart(pool).size_bytes == 4 << 20
 
 

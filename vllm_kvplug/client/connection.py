@@ -34,7 +34,7 @@ from vllm_kvplug.rpc.protocol import (
     Request,
     Welcome,
 )
-from vllm_kvplug.shm.memory import PoolMemory, share_memory
+from vllm_kvplug.shm.memory import SharedMapping, share_memory
 
 _REQUESTS, _REPLIES = Codec(PROTOCOL_VERSION, MAX_MESSAGE_BYTES), Codec(PROTOCOL_VERSION)
 
@@ -55,7 +55,7 @@ class PoolConnection:
         self.pool_pid = peer_credentials(self._socket).pid
         self.error: PoolError | None = None
         self.welcome: Welcome | None = None
-        self.memory: PoolMemory | None = None
+        self.mapping: SharedMapping | None = None
         self._lifeline = _lifeline_for(hello)
         self._leases: set[int] = set()
         self._unsent, self._received = bytearray(), bytearray()
@@ -85,7 +85,7 @@ class PoolConnection:
     @property
     def may_be_copying(self) -> bool:
         """Whether the client has both the pool's memory and a lease on slots in it."""
-        return self.memory is not None and bool(self._leases)
+        return self.mapping is not None and bool(self._leases)
 
     def send(
         self, request: Request, due_at: float = math.inf, fds: Sequence[int] = ()
@@ -167,10 +167,10 @@ class PoolConnection:
         if isinstance(reply, Welcome):
             is_first, self.welcome = self.welcome is None, reply
             if self._fds:
-                self.memory = share_memory(self._fds.pop(0), reply.size_bytes, reply.resizes)
+                self.mapping = share_memory(self._fds.pop(0), reply.size_bytes, reply.resizes)
             if not is_first:
                 return
-            if self.memory:
+            if self.mapping:
                 _unmap_at_hang_up(self, self._socket.dup())
         if request_id not in self._pending:
             raise PoolError("the pool answered a request that was never sent")
@@ -191,7 +191,7 @@ class PoolConnection:
     def _fail(self, error: PoolError) -> None:
         if self.error is not None:
             return
-        self.error, self.memory = error, None
+        self.error, self.mapping = error, None
         while self._pending:
             future, _ = self._pending.popitem()[1]
             if not future.cancelled():
@@ -255,7 +255,7 @@ def _unmap_at_hang_up(connection: PoolConnection, copy: socket.socket) -> None:
             poll.register(copy, select.POLLRDHUP)
             poll.poll()
         if (connection := reference()) is not None:
-            connection.memory = None
+            connection.mapping = None
 
     _copies.add(copy)
     threading.Thread(target=wait, name="kvplug-unmap", daemon=True).start()

@@ -59,10 +59,10 @@ class PoolClient:
     @property
     def memory(self) -> PoolMemory:
         """What the last reply's extents refer to. `PoolError` if that connection is lost."""
-        memory = self._connection.memory if self._connection else None
-        if memory is None:
+        mapping = self._connection.mapping if self._connection else None
+        if mapping is None:
             raise PoolError("the pool's memory is not mapped")
-        return memory
+        return mapping.memory
 
     def connect(self) -> None:
         """Wait for the pool, starting it if need be.

@@ -65,24 +65,32 @@ def backed_memory(size_bytes: int) -> PoolMemory:
     return memory
 
 
-_mapped: weakref.WeakValueDictionary[tuple[int, int], PoolMemory] = weakref.WeakValueDictionary()
+class SharedMapping:
+    """This process's mapping of one pool, for all its clients. So an idle client keeps no mapping
+    from before a resize, whose pages a GPU would keep pinned. A leased slot lies in both."""
+
+    memory: PoolMemory
+    resizes = -1
+
+
+_mapped: weakref.WeakValueDictionary[int, SharedMapping] = weakref.WeakValueDictionary()
 _mapping = threading.Lock()
 
 
-def share_memory(fd: int, size_bytes: int, resizes: int) -> PoolMemory:
-    """This process's one mapping of the memfd. Takes over `fd`.
+def share_memory(fd: int, size_bytes: int, resizes: int) -> SharedMapping:
+    """Takes over `fd`.
 
     Every resize gets a new mapping, even at an earlier size. A pool that shrinks and grows again
     has new pages, while a GPU that registered the earlier mapping would go on using the old ones.
     """
-    identity = os.fstat(fd).st_ino, resizes
     with _mapping:
-        if (memory := _mapped.get(identity)) is not None:
+        shared = _mapped.setdefault(os.fstat(fd).st_ino, SharedMapping())
+        if resizes <= shared.resizes:
             os.close(fd)
-            return memory
-        memory = _mapped[identity] = PoolMemory(fd, size_bytes)
-    populate_in_background(memory)
-    return memory
+            return shared
+        shared.memory, shared.resizes = PoolMemory(fd, size_bytes), resizes
+    populate_in_background(shared.memory)
+    return shared
 
 
 def populate_in_background(memory: PoolMemory) -> None:
