@@ -14,6 +14,7 @@ from tests.support.dict_tier import DictTier, TieredPool
 from tests.support.pools import PoolProcess, kvplug_after, wait_until
 from tests.support.prompts import DENSE, HYBRID, Prompt
 from vllm_kvplug.errors import PoolError
+from vllm_kvplug.prefix.entries import MARKER_PREFIX
 from vllm_kvplug.prefix.queries import Match
 from vllm_kvplug.rpc.protocol import Commit, Missing, Release, Reserve, Stats
 
@@ -90,7 +91,8 @@ def test_a_dead_writers_slots_never_reach_a_tier():
         finished = Prompt.numbered(2)
         other_rank.call(Commit(other_rank.call(finished.reserve()).lease))
         pool.drain()
-    assert {id.key for id in tier.stored} == {*finished.chain[1:], finished.point.key}
+    records = [id for id in tier.stored if not id.label.startswith(MARKER_PREFIX)]
+    assert {id.key for id in records} == {*finished.chain[1:], finished.point.key}
 
 
 def test_a_pool_whose_log_is_on_a_full_disk_carries_on():
