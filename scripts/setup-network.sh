@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 
 echo "Installing DLSlime, Mooncake and NIXL..."
 # NIXL moves host memory with no GPU, so the CUDA build of torch that it asks for is left out.
-.venv/bin/uv pip install --quiet --python .venv --no-deps nixl==1.5.2 nixl-cu12==1.5.2
+# It loads the build for the major version of cuda-bindings, which torch imports.
+.venv/bin/uv pip install --quiet --python .venv --no-deps nixl==1.5.2 nixl-cu13==1.5.2
 .venv/bin/uv pip install --quiet --python .venv --editable ".[rdma,mooncake]"
 
 if [ ! -x .venv-etcd/bin/etcd ] && command -v micromamba > /dev/null; then
