@@ -10,6 +10,7 @@ from tests.support.conversations import POINTS, TOKENS, prompt, scope_of
 from tests.support.dict_tier import DictTier
 from tests.support.pools import wait_until
 from tests.support.records import Shelf
+from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.owner import tenant_of
 from vllm_kvplug.shm.clears import EVERYTHING, ClearLog, Target
 from vllm_kvplug.storage import load
@@ -62,6 +63,25 @@ def test_another_name_for_the_same_weights_does_not_bring_a_cleared_model_back(p
     pool = pool_on(filled())
     pool.clear(Target(MODEL))
     assert pool.talker(replace(scope_of(), model="alias")).resume(TOKENS) == 0
+
+
+def test_a_read_only_tier_goes_on_serving_what_a_clear_did_not_cover(pool_on):
+    writer = pool_on(written := DictTier())
+    for salt in ("cleared", "kept"):
+        writer.talker(salt=salt).store(TOKENS, POINTS)
+    writer.drain()
+
+    def refuse(*_):
+        raise TierError("Read-only file system")
+
+    pool = pool_on(tier := DictTier(stored=written.stored))
+    tier.full, tier.discard = True, refuse
+    pool.clear(Target(None, tenant_of("cleared")))
+    assert "Read-only" in pool.run(pool.tiering.clear_syncs[0].sync())
+    for _ in range(2):
+        assert pool.talker(salt="cleared").resume(TOKENS) == 0
+    assert pool.talker(salt="kept").resume(TOKENS) == 2777
+    assert pool.figures()["errors"] == 0
 
 
 def test_a_read_in_flight_does_not_land(pool_on, filled):

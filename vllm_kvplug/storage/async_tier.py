@@ -87,8 +87,7 @@ class AsyncTier:
             read = zip(records, self._tier.get_each(records, timeout_s), strict=True)
             verdicts = {record: judge(record) if ok else None for record, ok in read}
             if damaged := [r.id for r, verdict in verdicts.items() if verdict is Verdict.DAMAGED]:
-                with contextlib.suppress(TierError):
-                    self._tier.discard(damaged, ASK_TIMEOUT_S)
+                self._try_discard(damaged, ASK_TIMEOUT_S)
             return list(verdicts.values())
 
         stats, started_at, timeout_s = self.stats, time.monotonic(), _timeout_s(records)
@@ -112,7 +111,7 @@ class AsyncTier:
     async def discard(self, ids: Sequence[RecordId]) -> None:
         """In turn with the writes, so that a later one finds these records absent."""
         timeout_s = ASK_TIMEOUT_S + len(ids) * _SLOWEST_DISCARD_S
-        await self._call(self._write_limit, lambda: self._tier.discard(ids, timeout_s), timeout_s)
+        await self._call(self._write_limit, lambda: self._try_discard(ids, timeout_s), timeout_s)
 
     async def let_writes_pass(self) -> None:
         """Wait for the writes that have been started."""
@@ -153,6 +152,10 @@ class AsyncTier:
         self.stats.write_seconds += time.monotonic() - started_at
         self.stats.written_bytes += written_bytes or 0
         return written_bytes is not None
+
+    def _try_discard(self, ids: Sequence[RecordId], timeout_s: float) -> None:
+        with contextlib.suppress(TierError):  # A read-only tier can still be read.
+            self._tier.discard(ids, timeout_s)
 
     async def _ask(self, ids: Sequence[RecordId], probing: bool = False) -> list[bool] | None:
         def work() -> list[bool]:

@@ -56,7 +56,10 @@ class ClearRecord:
             if self._copies.get(record, ClearLog()) != log:
                 self._view[self._payload] = log.encode().ljust(MAX_LOG_BYTES, b"\0")
                 seal(self._view, record)
-                self._tier.discard([record.id], TIMEOUT_S)
+                try:
+                    self._tier.discard([record.id], TIMEOUT_S)
+                except TierError as error:  # A read-only tier can still be read.
+                    return f"it refused a write: {error}"
                 if not all(self._tier.put([record], TIMEOUT_S)):
                     return f"it refused a write: {self._tier.refusal}"
         return None
