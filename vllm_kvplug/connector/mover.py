@@ -64,6 +64,7 @@ class Mover:
         }
         self._chunk_bytes = sum(schema.chunk_bytes(shard) for shard, _ in shards)
         # vLLM's groups all view one allocation, so the largest view stands for the whole cache.
+        # SGLang's are separate, so there this is less than the cache, and stores are shed sooner.
         layouts = (pages.layout for _, pages in shards)
         self._cache_bytes = max(
             (x.pages * x.rows_per_page * x.row_bytes for x in layouts), default=0

@@ -178,8 +178,8 @@ class Session:
         if not points and (chunk := next((e for e in reversed(path) if e.positions), None)):
             under = (child for child in chunk.children() if child.point)
             tips = heapq.nlargest(_RETAINED_POINTS, under, key=lambda entry: entry.priority)
-        sound = [entry for entry in (*path, *tips) if not entry.doomed]
-        is_pinned = self._pool.retention.pin(sound[-1 - len(tips) :], time.time() + seconds)
+        usable = [entry for entry in (*path, *tips) if not entry.doomed]
+        is_pinned = self._pool.retention.pin(usable[-1 - len(tips) :], time.time() + seconds)
         self._pool.counters.refused_pins += not is_pinned
 
     def root(self, key: Key) -> Entry:
