@@ -2,9 +2,9 @@
 
 import copy
 import itertools
-from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from tests.support.rig.workload import BLUEPRINTS, storm
 from vllm_kvplug.prefix.entries import PointKind
@@ -46,7 +46,7 @@ def test_a_row_off_by_one_is_caught(caught, monkeypatch):
             return region
         rest = last._replace(page_row=last.page_row + 1, rows=last.rows - 1)
         first = last._replace(slot_row=last.slot_row + rest.rows, rows=1)
-        return replace(region, spans=(*region.spans[:-1], rest, first))
+        return structs.replace(region, spans=(*region.spans[:-1], rest, first))
 
     monkeypatch.setattr(Projector, "project", loads_rotate_each_span)
     caught("hybrid", "wrong rows")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from tests.support.copies import check_random_copies, one_row_pages
 from tests.support.host_driver import HostDriver, emulated_copier
@@ -68,25 +69,25 @@ def test_pages_made_in_inference_mode_can_be_loaded(copier):
 
 
 def with_span(*span):
-    return lambda copy: replace(copy, region=Region((Span(*span),), 1))
+    return lambda copy: structs.replace(copy, region=Region((Span(*span),), 1))
 
 
 def with_extents(*extents):
-    return lambda copy: replace(copy, extents=tuple(Extent(*extent) for extent in extents))
+    return lambda copy: structs.replace(copy, extents=tuple(Extent(*extent) for extent in extents))
 
 
 def with_plane(**fields):
     def change(copy):
         layout = copy.pages.layout
         layout = replace(layout, planes=(replace(layout.planes[0], **fields),))
-        return replace(copy, pages=Pages(layout, copy.pages.buffers))
+        return structs.replace(copy, pages=Pages(layout, copy.pages.buffers))
 
     return change
 
 
 def with_buffer(*arguments, **keywords):
     buffer = torch.ones(*arguments, **{"dtype": torch.uint8, **keywords})
-    return lambda copy: replace(copy, pages=Pages(copy.pages.layout, (buffer,)))
+    return lambda copy: structs.replace(copy, pages=Pages(copy.pages.layout, (buffer,)))
 
 
 BAD_PAGES = {

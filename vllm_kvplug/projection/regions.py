@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+from msgspec import Struct
 
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.projection.kinds import Group
@@ -27,8 +28,7 @@ class Span(NamedTuple):
     rows: int
 
 
-@dataclass(slots=True)  # Not frozen, which takes three times as long to construct.
-class Region:
+class Region(Struct, frozen=True, gc=False):
     """Some or all of a slot's rows, placed in pages."""
 
     spans: tuple[Span, ...] | npt.NDArray[np.int64]
@@ -79,7 +79,8 @@ class Projector:
         slot_starts = (chunks.start // chunks.step + np.arange(len(chunks) + 1)) * slot_rows
         page_rows, block_pages = self.layout.rows_per_page, self._pages_per_block
         page_starts = np.arange(wanted.start + -wanted.start % page_rows, wanted.stop, page_rows)
-        edges = np.concatenate([page_starts, slot_starts.clip(wanted.start, wanted.stop)])
+        slot_edges = np.minimum(np.maximum(slot_starts, wanted.start), wanted.stop)
+        edges = np.concatenate([page_starts, slot_edges])
         edges.sort(kind="stable")
         edges = edges[np.append(True, edges[1:] != edges[:-1])]  # `np.unique` is 10 times slower.
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from msgspec import Struct
 
 from vllm_kvplug.projection.layout import PageLayout
 from vllm_kvplug.projection.regions import Region, Span
@@ -21,8 +22,7 @@ class Pages:
     """Flat `uint8` views of the allocations that the layout's planes refer to."""
 
 
-@dataclass(slots=True)
-class Copy:
+class Copy(Struct, frozen=True, gc=False):
     """One slot of the pool, and the rows of the engine's pages that it is copied to or from.
 
     The slot holds each plane's lanes in order, each `region.slot_rows` rows long.
