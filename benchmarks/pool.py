@@ -42,6 +42,14 @@ def _store(session, chain, points):
     session.handle(Commit(granted.lease))
 
 
+def numbered_prompt(scope, number):
+    """The chain and the resume point of a prompt that shares only its root with any other."""
+    first, object_bytes = number * (PROMPT_CHUNKS + 1), scope.parts[0].chunk_bytes
+    keys = [(first + n + 1).to_bytes(32) for n in range(PROMPT_CHUNKS + 1)]
+    point = Point(keys.pop(), PROMPT_CHUNKS * 256 + 9, PointKind.END, (object_bytes,))
+    return [bytes(32), *keys], point
+
+
 class _FullPool:
     """A pool of exactly `objects` objects, in prompts of 31 chunks and a resume point."""
 
@@ -59,7 +67,9 @@ class _FullPool:
         """Over lookups, loads and evicting stores, in CPU time."""
         started = time.process_time()
         for _ in range(rounds):
-            chain, point = self._prompt(self._stored - self._random.randint(1, self._prompts // 2))
+            chain, point = numbered_prompt(
+                ONE_PART, self._stored - self._random.randint(1, self._prompts // 2)
+            )
             self._session.handle(Match(chain))
             self._session.handle(Find([point.key]))
             granted = self._session.handle(Pin(chain, 0, point.key, [0]))
@@ -68,16 +78,9 @@ class _FullPool:
         return (time.process_time() - started) / (6 * rounds)
 
     def _store_next(self):
-        chain, point = self._prompt(self._stored)
+        chain, point = numbered_prompt(ONE_PART, self._stored)
         self._stored += 1
         _store(self._session, chain, [point])
-
-    @staticmethod
-    def _prompt(number):
-        first = number * (PROMPT_CHUNKS + 1)
-        keys = [(first + n + 1).to_bytes(32) for n in range(PROMPT_CHUNKS + 1)]
-        point = Point(keys.pop(), PROMPT_CHUNKS * 256 + 9, PointKind.END, (OBJECT_BYTES,))
-        return [bytes(32), *keys], point
 
 
 def _resident_bytes():

@@ -4,19 +4,18 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from benchmarks.pool import PROMPT_CHUNKS, numbered_prompt
 from benchmarks.spread import Spread
 from tests.support.pools import PoolProcess
 from vllm_kvplug.client.admin import restart_pool
-from vllm_kvplug.prefix.entries import Part, Point, PointKind, Scope
+from vllm_kvplug.prefix.entries import Part, Scope
 from vllm_kvplug.rpc.protocol import Commit, Granted, Pin, Release, Reserve
 from vllm_kvplug.shm.memory import PAGE_BYTES
 
 OBJECTS = 1_000_000
 ROUNDS = 3
-PROMPT_CHUNKS = 31
-OBJECT_BYTES = 1024
-# One object per entry is the worst case, since the work is per entry.
-ONE_PART = Scope("one part", 256, (Part("attention", OBJECT_BYTES),), needs_point=True)
+ONE_PART = Scope("one part", 256, (Part("attention", 1024),), needs_point=True)
+"""An object takes one page, so that a million fit in 4 GiB."""
 
 REPORT = """\
 | what | measured |
@@ -41,7 +40,7 @@ class _Client:
         self.failures = 0
 
     def store_next(self):
-        chain, point = self._prompt(self._stored)
+        chain, point = numbered_prompt(ONE_PART, self._stored)
         self._stored += 1
         self._call(Commit(self._call(Reserve(chain, 0, [point], [0])).lease))
 
@@ -49,7 +48,7 @@ class _Client:
         self._longest_s = 0.0
         while not until():
             self.store_next()
-            chain, point = self._prompt(self._stored - self._random.randint(1, 1000))
+            chain, point = numbered_prompt(ONE_PART, self._stored - self._random.randint(1, 50))
             if isinstance(granted := self._call(Pin(chain, 0, point.key, [0])), Granted):
                 self._call(Release(granted.lease))
             else:
@@ -62,13 +61,6 @@ class _Client:
         reply = self._client.call(request)
         self._longest_s = max(self._longest_s, time.perf_counter() - started)
         return reply
-
-    @staticmethod
-    def _prompt(number):
-        first = number * (PROMPT_CHUNKS + 1)
-        keys = [(first + n + 1).to_bytes(32) for n in range(PROMPT_CHUNKS + 1)]
-        point = Point(keys.pop(), PROMPT_CHUNKS * 256 + 9, PointKind.END, (OBJECT_BYTES,))
-        return [bytes(32), *keys], point
 
 
 def _one_round(pool, client):

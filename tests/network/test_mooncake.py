@@ -8,9 +8,11 @@ import time
 
 import pytest
 
+from tests.network.conversation import assert_resumes, store
 from tests.network.processes import children, state
 from tests.support.clusters import etcd_server, loopback_namespace, master_command, mooncake_master
 from tests.support.pools import PoolProcess, free_port, wait_until
+from tests.support.restarts import restart
 from vllm_kvplug.errors import TierError
 
 WAIT_S = 30
@@ -46,6 +48,16 @@ def test_a_read_from_a_frozen_member_never_lands_later(url, shelf, connect):
     wait_until(lambda: read_back(tier, shelf, record))  # So our kill lost nothing that we lend.
     time.sleep(0.2)
     assert not any(shelf.read(place))
+
+
+def test_a_restart_adds_the_store_and_a_later_one_shrinks_the_memory_that_its_driver_maps(url):
+    lender = PoolProcess("--storage", f"{url}?segment_size=32MiB")
+    with lender, PoolProcess(size="8MiB") as pool:
+        store(lender)
+        restart(pool, storage=f"{url}?segment_size=0")
+        restart(pool, pool_size="4MiB")
+        assert_resumes(pool, "mooncake")
+        wait_until(lambda: pool.client(None).memory.backed_bytes == 4 << 20)
 
 
 def test_a_killed_member_costs_its_records_and_is_replaced(url, shelf, connect):
