@@ -20,7 +20,7 @@ from vllm_kvplug.client.admin import stop_pool
 from vllm_kvplug.errors import ConfigError, PoolError
 from vllm_kvplug.prefix.queries import Fetch, Match
 from vllm_kvplug.rpc.endpoint import answers, log_path
-from vllm_kvplug.rpc.protocol import Commit, Done, EndHandOver, OpenHandOver, Release, Retain
+from vllm_kvplug.rpc.protocol import Clear, Commit, Done, EndHandOver, OpenHandOver, Release, Retain
 
 pytestmark = pytest.mark.slow
 
@@ -86,6 +86,24 @@ def test_timed_pins_hand_overs_and_waiting_lookups_are_carried():
         assert [each.load(client) for each in (pinned, handed, other)] == [True, True, False]
         client.call(EndHandOver(handed.point.key))
         assert pool.stats().hand_over_leases == 0
+
+
+def test_a_clear_while_the_index_is_being_copied_holds_and_spares_a_reader():
+    with PoolProcess(size="4MiB") as pool:
+        client, copied, go = filled(pool), pool.folder / "copied", pool.folder / "go"
+        pin = client.call(PROMPTS[0].pin())
+        wait = f"open('{copied}', 'w')\n    while not os.path.exists('{go}'): time.sleep(0.01)"
+        with ThreadPoolExecutor() as threads:
+            restarting = threads.submit(restart, pool, before("end_round", wait))
+            wait_until(copied.exists)
+            assert client.call(Clear(None, None)).entries == 50
+            PROMPTS[1].store(client)
+            go.touch()
+        assert restarting.result().entries == 5
+        assert [prompt for prompt in PROMPTS if prompt.load(client)] == [PROMPTS[1]]
+        turn_over(pool)
+        assert PROMPTS[0].is_right(client.memory.view, pin)
+        assert client.call(Release(pin.lease)) == Done()
 
 
 def test_slots_that_a_cut_off_worker_may_still_write_stay_out_of_use():

@@ -3,10 +3,11 @@
 import contextlib
 import socket
 
+from vllm_kvplug.daemon.connection import Connection
 from vllm_kvplug.daemon.restart.adopt import IndexAdoption
 from vllm_kvplug.daemon.restart.export import IndexExport
 from vllm_kvplug.daemon.restart.messages import Client
-from vllm_kvplug.daemon.server import Connection, Server
+from vllm_kvplug.daemon.server import Server
 
 
 def describe(connection: Connection, index: IndexExport) -> tuple[Client, list[int]]:
