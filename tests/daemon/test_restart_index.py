@@ -72,7 +72,7 @@ def contents(pool):
 
 def accounts(pool):
     namespaces = {
-        (n.model, n.tenant): (n.size_bytes, n.generation, n.hits) for n in pool.namespaces
+        (n.model, n.tenant): (n.size_bytes, n.cleared_at_ns, n.hits) for n in pool.namespaces
     }
     pins = {entry.key: until for entry, until in pool.retention.pinned_until.items()}
     return namespaces, pins, pool.namespaces.clears, pool.counters

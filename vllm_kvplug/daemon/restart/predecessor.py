@@ -67,7 +67,7 @@ class Predecessor:
                 await asyncio.wait([self._inheriting], timeout=PATIENCE_S)
                 if not self._inheriting.done():
                     raise PoolError("the process from before the last restart has still not ended")
-            with SuccessorProcess(request) as successor:
+            async with SuccessorProcess(request) as successor:
                 prepared = await self._prepare(successor, request)
                 with contextlib.closing(IndexExport(self._server.pool)) as index:
                     await self._catch_up(successor, index)
@@ -151,7 +151,8 @@ class Predecessor:
 
         def close_tiers() -> None:
             self._close_tiers()
-            successor.send(m.Closed())
+            with contextlib.suppress(OSError):  # If it has ended, that is for the stand-in to see.
+                successor.link.send(m.Closed())
 
         try:
             if pid_fd is not None:

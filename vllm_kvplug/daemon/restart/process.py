@@ -1,10 +1,10 @@
 """A successor as its predecessor sees it: a child process at the other end of a link."""
 
+import asyncio
 import contextlib
 import os
 import socket
 import subprocess
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Self, TypeVar
 
@@ -14,12 +14,15 @@ from vllm_kvplug.errors import ConfigError, PoolError
 from vllm_kvplug.rpc.frames import VersionError
 from vllm_kvplug.rpc.protocol import Restart
 from vllm_kvplug.storage.driver.process import START_S
+from vllm_kvplug.storage.tasks import in_thread
 
 T = TypeVar("T")
 
+_END_S = 30.0
+
 
 class SuccessorProcess:
-    """Calls block, and their errors are for the user. Leaving the `with` block kills it."""
+    """Calls block, and their errors are for the user. Leaving `async with` kills it."""
 
     def __init__(self, request: Restart) -> None:
         ours, theirs = socket.socketpair()
@@ -38,13 +41,14 @@ class SuccessorProcess:
             raise ConfigError(f"the pool cannot run {request.command[0]!r}: {error}") from None
         self.pid = self._process.pid
 
-    def __enter__(self) -> Self:
+    async def __aenter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    async def __aexit__(self, *_: object) -> None:
         self._process.kill()
+        # Until it has ended, it may hold the ports that the pool is about to open again.
+        await asyncio.wait([in_thread(self._process.wait)], timeout=_END_S)
         self.link.close()
-        threading.Thread(target=self._process.wait, daemon=True).start()
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         with self._explaining_failure():
