@@ -15,6 +15,7 @@ from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.projection.regions import Region, Span
 from vllm_kvplug.shm.memory import create_memory
 from vllm_kvplug.shm.slots import Extent
+from vllm_kvplug.transfer.block_records import BlockRecords, resolve
 from vllm_kvplug.transfer.copier import Copy
 from vllm_kvplug.transfer.select import copier_for
 
@@ -22,7 +23,7 @@ CPU = torch.device("cpu")
 BLOCKS, SOURCE, TARGET = 4, 1, 2
 LAYERS = ("first", "second", "third")
 LAYOUTS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
-LISTED, UNLISTED = "FlashMLABackend", "DeepseekV4FlashMLABackend"
+LISTED, IN_BLOCKS, UNLISTED = "FlashMLABackend", "DeepseekV4FlashMLABackend", "OtherBackend"
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ SPECS = {
     "C128 at 512": deepseek_v4(512),
     "C128 at 1024": deepseek_v4(1024),
     "C128 unpadded": deepseek_v4(512, alignment=None),
-    "C4 at 512": deepseek_v4(512, tokens_per_state=4),
+    "C4 at 32": deepseek_v4(32, tokens_per_state=4),
     "self-addressed": Spec("self-addressed", 8, deepseek_v4(8, tokens_per_state=1).fields),
     "state": Spec("state", 32, STATE_FIELDS),
     "padded state": Spec("state", 32, STATE_FIELDS | {"page_size_padded": 512}),
@@ -63,7 +64,7 @@ SPECS = {
 class Cache:
     """Three layers in one group. Raises `ValueError` or `AssertionError` where vLLM would."""
 
-    def __init__(self, spec, layout, split=1, backend=UNLISTED):
+    def __init__(self, spec, layout, split=1, backend=IN_BLOCKS):
         from tests.support.rig import configs  # noqa: F401  It sets vLLM's environment.
 
         # isort: split
@@ -159,8 +160,8 @@ def _plan(spec, layout, split):
     return made, get_kv_cache_config_from_groups(config, [group], BLOCKS)
 
 
-def copy_block(pages):
-    """From SOURCE to TARGET, by way of a slot."""
+def copy_block(pages, by_token):
+    """From SOURCE to TARGET, by way of a slot. Records of whole blocks have two forms."""
     layout, copier = pages.layout, copier_for(CPU)
     count, rows = layout.pages // BLOCKS, layout.rows_per_page
     memory = create_memory(1 << 20)
@@ -168,10 +169,13 @@ def copy_block(pages):
     def copy(block):
         spans = tuple(Span(block * count + page, 0, page * rows, rows) for page in range(count))
         extent = Extent(0, count * rows * layout.row_bytes)
-        return Copy(pages, Region(spans, count * rows), (extent,))
+        whole = Copy(pages, Region(spans, count * rows), (extent,))
+        if by_token and isinstance(pages, BlockRecords):
+            return list(pages.in_sections(whole))
+        return resolve([whole])[0]
 
-    copier.store(memory, [copy(SOURCE)])
-    copier.load(memory, [copy(TARGET)])
+    copier.store(memory, copy(SOURCE))
+    copier.load(memory, copy(TARGET))
 
 
 @pytest.mark.parametrize("name", SPECS)
@@ -179,7 +183,7 @@ def test_a_copy_has_all_that_kernels_see_of_a_block_and_changes_nothing_else(nam
     spec, tried = SPECS[name], set()
     rows = 1 if spec.kind == "state" else spec.block // spec.fields.get("tokens_per_state", 1)
     splits = [split for split in (1, 2, 4) if split <= rows]
-    for case in itertools.product(LAYOUTS, splits, (LISTED, UNLISTED)):
+    for case in itertools.product(LAYOUTS, splits, (LISTED, IN_BLOCKS, UNLISTED)):
         try:
             cache = Cache(spec, *case)
         except (ValueError, AssertionError):
@@ -190,9 +194,11 @@ def test_a_copy_has_all_that_kernels_see_of_a_block_and_changes_nothing_else(nam
         for target, source in zip(*map(cache.as_kernels_see, (TARGET, SOURCE)), strict=True):
             target.copy_(source)
         expected = cache.memory.clone()
-        cache.memory.copy_(before)
-        copy_block(cache.holding()[1])
-        assert torch.equal(cache.memory, expected), case
+        pages = cache.holding()[1]
+        for by_token in (False, True):
+            cache.memory.copy_(before)
+            copy_block(pages, by_token)
+            assert torch.equal(cache.memory, expected), case
     assert tried >= set(itertools.product(("LBHNC", "LBNHC", "BLHNC", "BLNHC"), [1]))
     assert ("BLHNC", 2) in tried or spec.fields.get("tokens_per_state", 1) == 1
 
@@ -200,7 +206,7 @@ def test_a_copy_has_all_that_kernels_see_of_a_block_and_changes_nothing_else(nam
 @pytest.mark.parametrize("name", ["one head", "three heads", "padded heads"])
 def test_the_cpu_backends_transposed_keys_are_covered(name, monkeypatch):
     cache = Cache(SPECS[name], "LBHNC", backend="CPUAttentionBackend")
-    monkeypatch.setattr("vllm_kvplug.engines.vllm.ranks.probe", lambda *_: True)
+    monkeypatch.setattr("vllm_kvplug.engines.vllm.splitting.probe", lambda *_: True)
     assert "transposed-keys" in cache.holding()[0].label
 
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vllm_kvplug.engines.vllm.layouts import Order, listed_order, rows_are_tokens
+from vllm_kvplug.engines.vllm.backends import Order, listed_order
+from vllm_kvplug.engines.vllm.layouts import rows_are_tokens
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")]
 

@@ -51,10 +51,10 @@ def test_an_unknown_kind_of_group_is_refused(start, monkeypatch):
     from tests.support.rig import configs
 
     def layer_spec(blueprint, config, layer):
-        return configs.chunked_local_spec(blueprint, WINDOW)
+        return configs.rswa_spec(blueprint, WINDOW)
 
     monkeypatch.setattr(configs, "layer_spec", layer_spec)
-    with pytest.raises(ConfigError, match=r"group 0 \(ChunkedLocalAttentionManager"):
+    with pytest.raises(ConfigError, match=r"group 0 \(RSWAManager"):
         start(WINDOWED)
 
 

@@ -28,12 +28,12 @@ def prompt(count):
 class DiskPool(PoolProcess):
     """A pool with a disk tier, which is read as docs/formats.md describes it."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **options):
         if not _POOL_PYTHON.exists():
             pytest.skip("the disk tier needs LMCache: make setup")
         self._tier, self._checked = folder, set()
         command = _POOL_PYTHON, "-m", "vllm_kvplug"
-        super().__init__("--storage", f"lmcache+fs://{folder}", command=command)
+        super().__init__("--storage", f"lmcache+fs://{folder}", command=command, **options)
 
     def assert_stored_as_released(self, golden_file, name):
         """The records since the last call have the release's chunk keys, and no other label.

@@ -58,6 +58,16 @@ FAMILIES = {
             "tie_word_embeddings": False,
         },
     ),
+    "local": (
+        "Llama4TextConfig",
+        {
+            "head_dim": 64,
+            "attention_chunk_size": 1280,
+            "intermediate_size_mlp": 256,
+            "interleave_moe_layer_step": 8,
+            "num_local_experts": 2,
+        },
+    ),
     # Cheap enough for dozens of requests in one test.
     "light-gdn": (
         "Qwen3NextConfig",

@@ -1,6 +1,7 @@
 """Joins the shards that an engine's ranks hold into one schema, and one scope per host."""
 
 import logging
+import math
 import os
 import re
 import sys
@@ -72,13 +73,18 @@ class Deployment:
 
 
 def join_groups(workers: Collection[WorkerInfo], block_tokens: Sequence[int]) -> Iterator[Group]:
-    """Each group across all ranks, checked against the scheduler's block size for it. If its
-    layout is opaque on any pipeline stage, it counts as opaque on all."""
+    """Each group across all ranks, checked against the scheduler's block size for it. Where
+    pipeline stages differ in how finely they can split a block, the coarsest counts for all."""
     for index, tokens in enumerate(block_tokens):
         groups = {shard.group for w in workers for shard in w.shards if shard.group_index == index}
         if not groups:
             raise GeometryError(f"no worker holds a layer of group {index}")
-        joined = {replace(group, opaque=any(g.opaque for g in groups)) for group in groups}
+        coarsest: dict[str, Any] = {
+            "opaque": any(group.opaque for group in groups),
+            "stores_blocks": any(group.stores_blocks for group in groups),
+            "tokens_per_row": math.lcm(*(group.tokens_per_row for group in groups)),
+        }
+        joined = {replace(group, **coarsest) for group in groups}
         if [group.tokens_per_block for group in joined] != [tokens]:
             raise GeometryError(
                 f"the scheduler gives group {index} blocks of {tokens:,} tokens, "

@@ -16,6 +16,7 @@ from vllm_kvplug.prefix.shards import Schema, Shard
 from vllm_kvplug.projection.regions import Projector, Region
 from vllm_kvplug.rpc.protocol import NO_LEASE, Commit, Granted, Pin, Release, Reserve, Retain
 from vllm_kvplug.shm.slots import Slot
+from vllm_kvplug.transfer.block_records import resolve
 from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages
 from vllm_kvplug.transfer.plain import copy_page
 
@@ -133,7 +134,7 @@ class Mover:
             for slot in granted.points:
                 snapshot = job.snapshots[slot.index]
                 copies.append(self._point_copy(slot, snapshot.tables, snapshot.point.position))
-            self._copier.store(client.memory, copies, after)
+            self._copier.store(client.memory, resolve(copies)[0], after)
         except Exception:
             client.call(Release(granted.lease))
             raise
@@ -164,6 +165,7 @@ class Mover:
                 copies += [
                     self._point_copy(s, job.tables, position, job.tokens) for s in granted.points
                 ]
+            copies, blanks = resolve(copies, blanks)
             memory, size_bytes = client.memory, _size_bytes(copies)
             left_bytes = size_bytes
             slice_bytes = LOAD_SLICE_BYTES * self._copier.relative_speed

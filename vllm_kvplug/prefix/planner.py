@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.prefix.marks import ChatMarks
-from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.projection.geometry import DEFAULT_CHUNK_TOKENS, Geometry
 
 DEFAULT_MIN_RESUME_TOKENS = 128
 
@@ -114,6 +114,9 @@ class Planner:
         if not self.geometry.needs_point:
             return limit
         grids = [math.lcm(self.geometry.chunk_tokens, self._step_tokens)]
+        if any(group.stores_blocks and group.in_chunks for group in self.geometry.groups):
+            # Such chunks are whole blocks by default, which can be thousands of tokens long.
+            grids.append(math.lcm(DEFAULT_CHUNK_TOKENS, self._step_tokens))
         if self.limits.step_tokens > 1:
             grids.append(self._step_tokens)
         if self.limits.checkpoint_tokens:

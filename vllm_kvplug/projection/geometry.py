@@ -81,7 +81,11 @@ class Geometry:
 
 
 def _nearest_chunk_tokens(groups: Sequence[Group], wanted: int) -> int:
-    step = math.lcm(*(g.chunk_step_tokens for g in groups if g.in_chunks))
+    # The size is in every key, and these were opaque once. An explicit size may split their blocks.
+    chunked = (group for group in groups if group.in_chunks)
+    step = math.lcm(
+        *(g.tokens_per_block if g.stores_blocks else g.chunk_step_tokens for g in chunked)
+    )
     steps = min(math.ceil(wanted / step), MAX_CHUNK_TOKENS // step)
     return max(steps, 1) * step
 

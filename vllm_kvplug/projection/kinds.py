@@ -7,7 +7,7 @@ A kind answers three questions: what goes in a chunk (`in_chunks`), what goes in
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from vllm_kvplug.errors import GeometryError
@@ -38,6 +38,8 @@ class Group(ABC):
     tokens_per_row: int = 1
     opaque: bool = False
     """Whether the order of bytes in a page is unknown, so that blocks cannot be split."""
+    stores_blocks: bool = field(default=False, kw_only=True)
+    """Whether a record of whole blocks holds them as an opaque layout's does, and not by row."""
 
     @abstractmethod
     def point_span(self, position: int, chunk_tokens: int) -> range:
@@ -77,9 +79,9 @@ class Group(ABC):
 
     def check(self, name: str) -> None:
         """Refuse impossible sizes. `name` says which group this is."""
-        for field in ("tokens_per_block", "dcp", "interleave", "tokens_per_row"):
-            if (value := getattr(self, field)) < 1:
-                raise GeometryError(f"{name} has {field}={value:,}; it must be at least 1")
+        for size in ("tokens_per_block", "dcp", "interleave", "tokens_per_row"):
+            if (value := getattr(self, size)) < 1:
+                raise GeometryError(f"{name} has {size}={value:,}; it must be at least 1")
         block, step = self.tokens_per_block, self.chunk_step_tokens
         if block % step:
             raise GeometryError(

@@ -47,7 +47,7 @@ def plan_blanks(blanks: Sequence[Blank], device: torch.device) -> list[CopyPlan]
         if not blank.spans:
             continue
         planes, _ = _planes(blank.pages, device)
-        spans = _span_table([Span(page, row, 0, rows) for page, row, _, rows in blank.spans])
+        spans = span_table([Span(page, row, 0, rows) for page, row, _, rows in blank.spans])
         _check_spans(blank.pages.layout, spans, blank.pages.layout.rows_per_page)
         plans.append(CopyPlan(planes, _table([(0, 0, len(spans))], 3), spans, _table([], 3)))
     return plans
@@ -63,7 +63,7 @@ def _plan(
     pool_address, pool_bytes = memory.address, memory.size_bytes
     for copy in copies:
         region, start = copy.region, position
-        span_tables.append(_span_table(region.spans))
+        span_tables.append(span_table(region.spans))
         stop_span += len(region.spans)
         slots += start, region.slot_rows, stop_span
         for extent in copy.extents:
@@ -84,7 +84,7 @@ def _plan(
     return plan
 
 
-def _span_table(spans: Sequence[Span] | Table) -> Table:
+def span_table(spans: Sequence[Span] | Table) -> Table:
     try:
         return spans if isinstance(spans, np.ndarray) else _table(spans, 4)
     except OverflowError:

@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass, field, replace
 
+from tests.support.vllm_layers import Module
+
 VOCABULARY = 50_000
 DRAFT_TOKENS = 3
 
@@ -10,7 +12,8 @@ DRAFT_TOKENS = 3
 @dataclass(frozen=True)
 class Layer:
     kind: str = "attention"
-    """Or "mla", "window" or "state"."""
+    """Or "mla", "window" or "state". With a `module`, also "local" for chunked local attention,
+    "ring", "replayed" for a window with bounded replay, and "drafter" for DFlash's window."""
     heads: int = 2
     """KV heads, over all ranks."""
     dim: int = 8
@@ -20,6 +23,12 @@ class Layer:
     backend: str = "FlashAttentionBackend"
     """The name of its class."""
     draft: bool = False
+    module: Module | None = None
+    """vLLM's own layer, which then gives the spec and the backend."""
+    ratio: int = 1
+    """Tokens per compressed row."""
+    scale_bytes: int = 0
+    """Of each row, where a kernel page has all its values and then all its scales."""
 
 
 ATTENTION = Layer()
@@ -48,7 +57,7 @@ class Blueprint:
     interleave: int = 1
     pp: int = 1
     speculation: str | None = None
-    """One of "ngram", "eagle", "mtp" and "multi-mtp"."""
+    """One of "ngram", "eagle", "mtp", "multi-mtp" and "dflash", whose layers must be listed."""
     role: str | None = "kv_both"
     """None for no connector."""
     children: tuple = ()
@@ -71,7 +80,7 @@ class Blueprint:
     @property
     def all_layers(self):
         """With the drafter's, which is shaped like the model's last attention layer."""
-        if self.speculation in (None, "ngram"):
+        if self.speculation in (None, "ngram", "dflash"):
             return self.layers
         last = next(layer for layer in reversed(self.layers) if layer.kind in ("attention", "mla"))
         return (*self.layers, replace(last, draft=True))
@@ -87,10 +96,10 @@ HYBRID = Blueprint((STATE, STATE, ATTENTION), block=48)
 RECURRENT = Blueprint((STATE, STATE), block=48)
 MLA_HYBRID = Blueprint((STATE, MLA), tp=2, dcp=2, block=32)
 
-_KDA = replace(STATE, state_shapes=((3, 4608), (12, 128, 128)))
+KDA = replace(STATE, state_shapes=((3, 4608), (12, 128, 128)))
 KIMI_K3 = Blueprint(
     # One of the model's 24 attention layers, and one of the 23 in each group of states.
-    (_KDA, _KDA, _KDA, replace(MLA, dim=576)),
+    (KDA, KDA, KDA, replace(MLA, dim=576)),
     block=1536,
     blocks=32,
     kv_dtype="fp8",

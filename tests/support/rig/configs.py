@@ -37,7 +37,7 @@ class _NeverRun(torch.nn.Module):
     def compute_logits(self, hidden_states): ...
 
 
-for _name in ("MiMoForCausalLM", "EagleMiMoMTPModel", "MiMoMTPModel"):
+for _name in ("MiMoForCausalLM", "EagleMiMoMTPModel", "MiMoMTPModel", "DFlashMiMoMTPModel"):
     ModelRegistry.register_model(_name, _NeverRun)
 # The CPU platform would turn off async scheduling and choose block sizes for its own kernels.
 type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)
@@ -106,13 +106,14 @@ def layer_spec(blueprint, config, layer):
     return replace(manager.layer_config(spec, **window), is_draft=layer.draft)
 
 
-def chunked_local_spec(blueprint, layer):
+def rswa_spec(blueprint, layer):
     """A kind of cache that the connector does not know."""
     fields = _attention_fields(blueprint, layer)
     if not _SPECS_NAME_THEIR_MANAGER:
-        return specs.ChunkedLocalAttentionSpec(**fields, attention_chunk_size=layer.window)
-    manager = managers.ChunkedLocalAttentionManager
-    return manager.layer_config(specs.AttentionSpec(**fields), attention_chunk_size=layer.window)
+        return specs.RSWASpec(**fields, rswa_window=layer.window)
+    return managers.RSWAManager.layer_config(
+        specs.AttentionSpec(**fields), rswa_window=layer.window
+    )
 
 
 def _transfer_config(blueprint, settings):
@@ -143,7 +144,9 @@ def _attention_fields(blueprint, layer):
 
 
 def _state_spec(blueprint, config, layer):
-    others = [layer_spec(blueprint, config, x) for x in blueprint.layers if x.kind != "state"]
+    # vLLM pads a state to an attention page, unless the model packs its layers into blocks.
+    padded_to = [x for x in blueprint.layers if x.kind != "state" and not x.module]
+    others = [layer_spec(blueprint, config, x) for x in padded_to]
     pages = [getattr(other, "spec", other).page_size_bytes for other in others]
     more_dtypes = [getattr(torch, blueprint.state_dtype)] * (len(layer.state_shapes) - 1)
     fields = {
@@ -184,6 +187,7 @@ def _speculative_config(speculation, model):
     methods = {
         "ngram": {"method": "ngram", "prompt_lookup_max": 3},
         "eagle": {"method": "eagle", "model": model},
+        "dflash": {"method": "dflash", "model": model},
         "mtp": {"method": "mtp"},
         "multi-mtp": {"method": "mtp"},
     }

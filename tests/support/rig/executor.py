@@ -105,6 +105,12 @@ class SimulatedExecutor(Executor):
         job, known = self.jobs[request_id], self._scheduler.requests[request_id].num_tokens
         job.starts.append(computed)
         self.runs[request_id] = Run(job.script, list(map(list, tables)), computed, known, computed)
+        if (
+            self._scheduler.prefix_replay_tokens
+            and self._scheduler.requests[request_id].replay_start
+        ):
+            replayed = range(computed, computed + self._scheduler.prefix_replay_tokens)
+            self.runs[request_id].replayed = replayed
 
     def _run(self, step, request_id):
         drafts = len(step.scheduled_spec_decode_tokens.get(request_id, ()))

@@ -47,6 +47,9 @@ class Run:
     state_column: int | None = None
     accepted: int = 0
     """Drafts accepted in the last step."""
+    replayed: range = range(0)
+    """The last tokens of its hit, which vLLM computes again to fill a window."""
+    sampled: bool = False
 
 
 class Model:
@@ -81,8 +84,10 @@ class Model:
         for cache in self._attention:
             table = tables[cache.group]
             if first_step and self._zeroes_blocks:
-                cache.check_rest_of_block(table, start)
-            if cache.layer.draft:
+                cache.check_rest_of_block(table, max(start, run.replayed.stop))
+            if cache.layer.module:
+                cache.step(run, table, digests, written, settled, bool(sampled))
+            elif cache.layer.draft:
                 self._draft(cache, table, digests, range(run.drafted, drafted), stop)
             else:
                 first = max(start - cache.layer.window + 1, 0) if cache.layer.window else 0
@@ -92,6 +97,7 @@ class Model:
         if self._states:
             self._step_states(run, digests, written, drafts, accepted, checkpoint)
         run.computed, run.state_column = settled, run.state_column or 0
+        run.sampled = bool(sampled)
         self.checks += len(self.caches)
         return sampled
 

@@ -14,8 +14,10 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector, KVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from tests.support.rig import configs, extensible
+from tests.support.rig.bound_caches import Binder
 from tests.support.rig.caches import POISON, LayerCache
 from tests.support.rig.copier import GatedCopier
+from tests.support.vllm_layers import cache_specs
 
 _CPU = torch.device("cpu")
 
@@ -38,9 +40,13 @@ class Worker:
         }
         self._config = _own_copy(config, "parallel_config", "compilation_config")
         self._config.parallel_config.rank = rank
-        self._config.compilation_config.static_forward_context = {
-            name: _module(blueprint.all_layers[index]) for name, index in self._layers.items()
-        }
+        self._config.compilation_config.static_forward_context = modules = {}
+        self._built = {}
+        for name, index in self._layers.items():
+            if (layer := blueprint.all_layers[index]).module:
+                self._built[name] = layer.module.build(name, self._config)
+            else:
+                modules[name] = _module(layer)
         if transfer := copy.copy(config.kv_transfer_config):
             settings = transfer.kv_connector_extra_config | {"socket": str(socket)}
             transfer.kv_connector_extra_config = settings
@@ -51,7 +57,11 @@ class Worker:
     def get_kv_cache_spec(self):
         blueprint = self._blueprint
         layers = {name: blueprint.all_layers[index] for name, index in self._layers.items()}
-        return {name: configs.layer_spec(blueprint, self._config, x) for name, x in layers.items()}
+        built = cache_specs(self._config) if self._built else {}
+        return {
+            name: built[name] if x.module else configs.layer_spec(blueprint, self._config, x)
+            for name, x in layers.items()
+        }
 
     get_kv_cache_layer_configs = get_kv_cache_spec
 
@@ -77,6 +87,9 @@ class Worker:
         for name, index in self._layers.items():
             if blueprint.all_layers[index].kind != "state":
                 kernel_blocks[group_of[name]] = blueprint.kernel_block
+        if self._built:
+            binder = Binder(self._config, cache_config, self._built)
+            kernel_blocks = binder.kernel_blocks
         if mapped_blocks:
             cache_config, views = extensible.allocate(
                 cache_config, layout, kernel_blocks, mapped_blocks
@@ -86,7 +99,10 @@ class Worker:
         self.caches = [
             LayerCache(blueprint, i, group_of[n], self._tp_rank, views[n], cache_config.num_blocks)
             for n, i in self._layers.items()
+            if n not in self._built
         ]
+        if self._built:
+            self.caches += binder.bind(blueprint, self._layers, self._tp_rank, views)
         self.sleep()
         if self._config.kv_transfer_config:
             self._connect(cache_config, views)

@@ -1,6 +1,7 @@
 """A seeded storm of requests on two replicas that share a small pool.
 
-`python -m tests.support.rig.workload REQUESTS [SEED]` spreads that many over every blueprint.
+`python -m tests.support.rig.workload REQUESTS [SEED]` spreads that many over every blueprint, and
+then gives each model family a fiftieth as many.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from tests.support.rig.blueprint import (
     naming_checkpoints,
     tokens,
 )
+from tests.support.rig.families import FAMILIES, is_available
 
 POOL_SIZE = "1MiB"
 _MAX_PROMPT_TOKENS = 330
@@ -55,14 +57,31 @@ BLUEPRINTS = {
     }.items()
 }
 
+_FAMILY_SIZES = {
+    "deepseek-v3.2": (2, 36, "8MiB"),
+    "deepseek-v4": (3, 500, "12MiB"),
+    "deepseek-v4.1": (2, 70, "3MiB"),
+    "deepseek-v4.1 without replay": (2, 70, "6MiB"),
+    "kimi-k3.1": (8, 20, "32MiB"),
+    "glm5next": (8, 26, "16MiB"),
+    "qwen4exp": (8, 26, "8MiB"),
+    "hy-v4-flash": (3, 20, "3MiB"),
+    "llama-4": (45, 6000, "128MiB"),
+    "dflash": (5, 500, "16MiB"),
+    "gemma with images": (6, 700, "32MiB"),
+    "inline scales": (1, 48, "2MiB"),
+}
+"""The scale of a storm's prompts, and enough blocks and pool for only a few of them."""
+
 
 class Storm:
-    def __init__(self, engines, seed):
-        self._engines = engines
+    def __init__(self, engines, seed, scale=1):
+        """Prompts are `scale` times as long, for blocks and windows of real sizes."""
+        self._engines, self._scale = engines, scale
         self._random = random.Random(seed)
         encode = chat_tokenizer().encode
         self._user, self._reply = encode("<|im_start|> user"), encode("<|im_start|> assistant")
-        self._texts = [tokens(count, seed=count) for count in (70, 130, 200)]
+        self._texts = [tokens(count * scale, seed=count) for count in (70, 130, 200)]
         self._running = []
         self.counts = Counter()
 
@@ -90,16 +109,17 @@ class Storm:
         return self.counts
 
     def _submit(self):
-        rng = self._random
+        rng, longest = self._random, _MAX_PROMPT_TOKENS * self._scale
         text = rng.choice(self._texts[:3] + self._texts[-20:])
-        if rng.random() < 0.3 or len(text) > _MAX_PROMPT_TOKENS - 60:
-            text = text[: rng.randint(1, min(len(text), _MAX_PROMPT_TOKENS - 60))]
+        if rng.random() < 0.3 or len(text) > longest - 60:
+            text = text[: rng.randint(1, min(len(text), longest - 60))]
         # A resend, a prompt that ends on the grid, or something new.
-        more = rng.choice([0, -len(text) % 48, 1 + -len(text) % 48, 1, *rng.sample(range(60), 3)])
+        to_grid = -len(text) % (48 if self._scale == 1 else 64)
+        more = rng.choice([0, to_grid, 1 + to_grid, 1, *rng.sample(range(60), 3)])
         prompt, max_tokens = text + tokens(more, rng.random()), rng.choice([1, 2, 5, 12, 30, 60])
         if rng.random() < 0.4:  # The same as a chat's turn.
             prompt = text + self._user + prompt[len(text) :] + self._reply
-        named = rng.sample(range(_MAX_PROMPT_TOKENS), rng.choice([0, 0, 0, 1, 3]))
+        named = rng.sample(range(longest), rng.choice([0, 0, 0, 1, 3]))
         engine = rng.choice(self._engines)
         job = engine.submit(
             prompt,
@@ -135,19 +155,31 @@ class Storm:
         self._running = [(engine, job) for engine, job in self._running if not job.finished]
 
 
-def storm(blueprint, requests, seed=0):
+def storm(blueprint, requests, seed=0, scale=1, pool_size=POOL_SIZE):
     from tests.support.rig.engine import Engine
 
     with contextlib.ExitStack() as stack:
-        pool = stack.enter_context(PoolProcess(size=POOL_SIZE))
+        pool = stack.enter_context(PoolProcess(size=pool_size))
         engines = [stack.enter_context(Engine(blueprint, pool)) for _ in range(2)]
-        return Storm(engines, seed).run(requests)
+        return Storm(engines, seed, scale).run(requests)
+
+
+def family_storm(name, requests, seed=0, **changes):
+    """At the family's real sizes, with prompts that cross its blocks and windows."""
+    scale, blocks, pool_size = _FAMILY_SIZES[name]
+    tight = {"max_model_len": 400 * scale + 20, "max_num_batched_tokens": 128 * scale}
+    blueprint = FAMILIES[name].but(chat_template=DROPS_REASONING, blocks=blocks, **_TIGHT | tight)
+    return storm(blueprint.but(**changes), requests, seed, scale, pool_size)
 
 
 def main(requests, seed=0):
     total = Counter()
     for index, (name, blueprint) in enumerate(BLUEPRINTS.items()):
         counts = storm(blueprint, len(range(index, requests, len(BLUEPRINTS))), seed + index)
+        print(f"{name}: {dict(counts)}", flush=True)
+        total += counts
+    for name in filter(is_available, FAMILIES):
+        counts = family_storm(name, requests // 50, seed)
         print(f"{name}: {dict(counts)}", flush=True)
         total += counts
     print(f"No wrong byte was read, and nothing leaked: {dict(total)}")

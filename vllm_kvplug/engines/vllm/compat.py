@@ -15,7 +15,15 @@ from vllm.v1.core.sched import output
 
 from vllm_kvplug.engines.vllm.interfaces import KVCacheManager, VllmRequest
 from vllm_kvplug.errors import ConfigError, GeometryError
-from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, SlidingWindow
+from vllm_kvplug.projection.kinds import (
+    ChunkedLocalAttention,
+    FullAttention,
+    Group,
+    RecurrentState,
+    ReplayedWindow,
+    RingBuffer,
+    SlidingWindow,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +40,15 @@ _NEEDED = (
     (base.KVConnectorBase_V1, "set_xfer_handshake_metadata_pp_aware"),
     (output, "KVConnectorBlockState"),
 )
+# By exact class: subclasses of these keep other things in their blocks.
+_KINDS: dict[str, type[Group]] = {
+    "ChunkedLocalAttentionManager": ChunkedLocalAttention,
+    "CircularBufferManager": RingBuffer,
+    "DFlashSlidingWindowManager": SlidingWindow,
+    "FullAttentionManager": FullAttention,
+    "MambaManager": RecurrentState,
+    "SlidingWindowManager": SlidingWindow,
+}
 _STEP_END = "kvplug_step_end"
 _PAUSED = "kvplug_is_paused"
 _JOIN = "kvplug_join"
@@ -67,6 +84,9 @@ class EngineGroup:
     window_tokens: int = 0
     checkpoints_in_kernel: bool = False
     """Whether a prefill step can leave a state from before its end."""
+    only_at_step_ends: bool = False
+    """Whether vLLM gives it blocks only for the window before each step's end, as a DFlash or
+    DSpark drafter reads no other."""
 
 
 def read_groups(kv_cache_config: Any) -> list[EngineGroup]:
@@ -241,26 +261,30 @@ def _read_group(index: int, group: Any) -> EngineGroup:
         specs = {name: by_layer[name] if by_layer else shape for name in group.layer_names}
         manager = _manager_of(shape)
 
-    # Exact classes: subclasses of these keep other things in their blocks.
-    kinds: dict[type, type[Group]] = {
-        managers.FullAttentionManager: FullAttention,
-        managers.SlidingWindowManager: SlidingWindow,
-        managers.MambaManager: RecurrentState,
-    }
-    kind = kinds.get(manager)
-    replayed = kind is SlidingWindow and not shape.prefix_cacheable
-    if kind is None or replayed or group.host_resident or not group.enable_kv_transfer:
+    name = manager.__name__
+    kind = _KINDS.get(name) if manager is getattr(managers, name, None) else None
+    if kind is SlidingWindow and not shape.prefix_cacheable:
+        kind = ReplayedWindow
+    if kind is None or group.host_resident or not group.enable_kv_transfer:
         raise GeometryError(
-            f"group {index} ({manager.__name__}, blocks of {shape.block_size:,} tokens) is a kind "
-            "of cache that kvplug cannot restore; it knows full attention, sliding windows and "
-            "recurrent states. Where the model allows it, --disable-hybrid-kv-cache-manager "
-            "turns local attention into full attention"
+            f"group {index} ({name}, blocks of {shape.block_size:,} tokens) is a kind of cache "
+            "that kvplug cannot restore; it knows full, windowed and chunked local attention, "
+            "recurrent states and ring buffers. Serve this model without --kv-transfer-config"
         )
     window_tokens = 0
     if kind is SlidingWindow:
         window_tokens = policy.sliding_window - 1 + policy.extra_retained_tokens
-    checkpoints = getattr(policy, "num_prefill_checkpoint_blocks", 0) > 0
-    return EngineGroup(kind, specs, shape.block_size, shape.dcp_sharded, window_tokens, checkpoints)
+    elif kind is ChunkedLocalAttention:
+        window_tokens = policy.attention_chunk_size
+    return EngineGroup(
+        kind,
+        specs,
+        shape.block_size,
+        shape.dcp_sharded,
+        window_tokens,
+        checkpoints_in_kernel=getattr(policy, "num_prefill_checkpoint_blocks", 0) > 0,
+        only_at_step_ends=hasattr(policy, "tail_tokens"),
+    )
 
 
 def _manager_of(spec: Any) -> Any:

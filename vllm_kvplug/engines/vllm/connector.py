@@ -67,7 +67,7 @@ class KVPlugConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return bool(self._kv_transfer_config.is_kv_consumer) and compat.may_reuse(request)
 
     def get_loaded_kv_cache_group_ids(self, request: VllmRequest) -> tuple[int, ...]:
-        return tuple(range(len(self._groups)))
+        return tuple(index for index, group in enumerate(self._groups) if group.kind.is_stored)
 
     # In the scheduler.
 

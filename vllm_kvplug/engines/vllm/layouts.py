@@ -1,56 +1,27 @@
-"""Where a token's bytes lie in vLLM's cache tensors, from a table of attention backends.
+"""Where a token's bytes lie in vLLM's cache tensors.
 
-An attention layer arrives as a strided `[pages, heads, rows, content]` view, but a backend may
-order the bytes in a page differently. One that is not listed is opaque: we copy whole blocks.
+An attention layer arrives as a strided `[pages, heads, rows, content]` view, but its backend may
+order the bytes in a page differently: see `backends`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from enum import StrEnum
 
 import torch
 
+from vllm_kvplug.engines.vllm.backends import SCALE_BYTES, Order
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.projection.layout import PageLayout, Plane
+from vllm_kvplug.transfer.block_records import Section
 from vllm_kvplug.transfer.copier import Pages
-
-
-class Order(StrEnum):
-    DECLARED = "declared"
-    """The bytes lie as the view's shape and strides say."""
-    TRANSPOSED_KEYS = "transposed-keys"
-    """In each head, keys as `[dim, row]`, then values as `[row, dim]`."""
-    OPAQUE = "opaque"
-
-
-# By exact class. Other backends, some with other layouts, have the same `get_name()`.
-_ORDERS = {
-    "CPUAttentionBackend": Order.TRANSPOSED_KEYS,
-    "FlashAttentionBackend": Order.DECLARED,
-    "FlashInferBackend": Order.DECLARED,
-    "TritonAttentionBackend": Order.DECLARED,
-    "CutlassMLABackend": Order.DECLARED,
-    "FlashAttnMLABackend": Order.DECLARED,
-    "FlashInferMLABackend": Order.DECLARED,
-    "FlashMLABackend": Order.DECLARED,
-    "KimiK3KvBalancedMLABackend": Order.DECLARED,
-    "TokenspeedMLABackend": Order.DECLARED,
-    "TritonMLABackend": Order.DECLARED,
-}
-_PLAIN_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
-
-
-def listed_order(backend: str, cache_dtype: str) -> Order:
-    return _ORDERS.get(backend, Order.OPAQUE) if cache_dtype in _PLAIN_DTYPES else Order.OPAQUE
 
 
 def split_pages(layers: Sequence[tuple[torch.Tensor, Order]]) -> Pages:
     """Pages whose rows are tokens. Every layer has the same number of rows per page."""
-    planes_of = {Order.DECLARED: _declared_planes, Order.TRANSPOSED_KEYS: _transposed_planes}
     names = {_order_name(view, order) for view, order in layers}
     return _pages(
         "+".join(sorted(names)),
-        [(view, planes_of[order](view)) for view, order in layers],
+        [(view, _PLANES_OF[order](view)) for view, order in layers],
         rows_per_page=layers[0][0].shape[2],
         pages=min(view.shape[0] for view, _ in layers),
     )
@@ -65,6 +36,31 @@ def whole_pages(layers: Sequence[torch.Tensor]) -> Pages:
         rows_per_page=1,
         pages=min(len(blocks) for blocks in layers),
     )
+
+
+def section_of(layers: Sequence[torch.Tensor], order: Order, rows_joined: int) -> Section:
+    """From `[blocks, kernel pages, heads, rows, content]` tensors of one shape and strides.
+
+    `rows_joined` of their rows make one of the section's.
+    """
+    blocks, pages, _, rows, _ = layers[0].shape
+    page_stride = layers[0].stride(1 if pages > 1 else 0)
+    block_stride_pages = layers[0].stride(0) // page_stride
+    page_bytes = page_stride * layers[0].element_size()
+
+    def planes(layer: torch.Tensor) -> list[Plane]:
+        return [
+            replace(plane, page_stride_bytes=page_bytes, row_bytes=plane.row_bytes * rows_joined)
+            for plane in _PLANES_OF[order](layer[:, 0])
+        ]
+
+    in_pages = _pages(
+        order,
+        [(layer, planes(layer)) for layer in layers],
+        rows_per_page=rows // rows_joined,
+        pages=(blocks - 1) * block_stride_pages + pages,
+    )
+    return Section(in_pages, block_stride_pages)
 
 
 def rows_are_tokens(
@@ -125,6 +121,21 @@ def _transposed_planes(view: torch.Tensor) -> list[Plane]:
         planes.append(Plane(0, keys, page, size, dim, rows * size))
         planes.append(Plane(0, keys + dim * rows * size, page, dim * size))
     return planes
+
+
+def _planes_with_scales_last(view: torch.Tensor) -> list[Plane]:
+    (page,) = _declared_planes(view)
+    scale_bytes = SCALE_BYTES[page.row_bytes]
+    values = replace(page, row_bytes=page.row_bytes - scale_bytes)
+    scales_at = page.offset_bytes + view.shape[2] * values.row_bytes
+    return [values, replace(page, offset_bytes=scales_at, row_bytes=scale_bytes)]
+
+
+_PLANES_OF = {
+    Order.DECLARED: _declared_planes,
+    Order.TRANSPOSED_KEYS: _transposed_planes,
+    Order.SCALES_LAST: _planes_with_scales_last,
+}
 
 
 def _block_planes(blocks: torch.Tensor) -> list[Plane]:

@@ -82,7 +82,7 @@ class PrefillStores:
         if self._states:
             snapshots = self._state_snapshots(state, step, reached, tables, checkpoints)
         else:
-            # No step was cut: vLLM frees a window's blocks only before the next step.
+            # vLLM frees a window's blocks only before the next step.
             wanted = state.wanted_points
             due = [position for position in wanted if position <= reached]
             snapshots = (

@@ -29,7 +29,7 @@ class ReplyStores:
             self._draft_tokens,
             vllm_config.parallel_config.pipeline_parallel_size > 1,
         )
-        freed = [group for group in geometry.groups if not group.in_chunks]
+        freed = [group for group in geometry.groups if group.needs_point]
         block_tokens = max(group.tokens_per_block for group in freed or geometry.groups)
         self.block_tokens = math.lcm(block_tokens, geometry.position_step_tokens)
         # Earlier pipeline stages learn late which drafts were accepted. If the request has ended by

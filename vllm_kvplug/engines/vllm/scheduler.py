@@ -70,9 +70,8 @@ class ConnectorScheduler:
         self._pools = EnginePools(settings.lookup_timeout, local, len(deployment.scopes))
         self.watcher = PoolWatcher(vllm_config, manager, geometry, self._pools)
 
-        cuts_steps = geometry.has_states and compat.hook_step_ends(
-            vllm_config, manager, self._step_end
-        )
+        needs_cuts = geometry.has_states or any(group.only_at_step_ends for group in groups)
+        cuts_steps = needs_cuts and compat.hook_step_ends(vllm_config, manager, self._step_end)
         planner = planning.planner_for(vllm_config, settings, deployment, manager, cuts_steps)
         points = PointChooser(planner, lambda kind: stats.skipped(kind, "never_hits"))
         self._context = context = SchedulerContext(deployment.schema, points, self._pools)
