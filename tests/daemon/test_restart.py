@@ -215,6 +215,18 @@ def test_a_second_restart_is_refused_and_a_stop_ends_both_processes(pool):
     assert "Traceback" not in pool.log
 
 
+def test_a_successor_takes_over_even_if_the_old_process_is_gone_before_its_last_send_returns(pool):
+    descheduled = (
+        "import socket, time\n"
+        "def send_fds(connected, frames, fds, real=socket.send_fds):\n"
+        "    return real(connected, frames, fds), time.sleep(b'Ready' in bytes(frames[0]))\n"
+        "socket.send_fds = lambda *arguments: send_fds(*arguments)[0]"
+    )
+    client = filled(pool)
+    restart(pool, descheduled)
+    assert all(prompt.load(client) for prompt in PROMPTS)
+
+
 def test_a_supervisor_sees_the_crash_of_a_successor(pool):
     os.kill(restart(pool).pid, signal.SIGKILL)
     assert pool.wait() == 128 + signal.SIGKILL

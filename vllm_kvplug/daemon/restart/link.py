@@ -25,7 +25,9 @@ class Link:
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         frame = memoryview(_CODEC.encode(message))
-        self._socket.sendall(frame[socket.send_fds(self._socket, [frame], fds) :])
+        # Even an empty send fails if the other side has already read the frame and left.
+        if rest := frame[socket.send_fds(self._socket, [frame], fds) :]:
+            self._socket.sendall(rest)
 
     def receive(self) -> tuple[Any, list[int]]:
         """The next message, and the descriptors that came with it."""

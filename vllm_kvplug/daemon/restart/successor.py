@@ -47,9 +47,9 @@ class Successor:
         try:
             yield
         except BaseException as error:
-            if not isinstance(error, KVPlugError | ConnectionError):
-                logger.exception("this process cannot take over")
             reason = str(error) if isinstance(error, KVPlugError) else f"it failed with {error!r}"
+            is_bug = not isinstance(error, KVPlugError | ConnectionError)
+            logger.error("the new process cannot take over: %s", reason, exc_info=is_bug)
             with contextlib.suppress(OSError):
                 self._link.send(m.Failed(reason, isinstance(error, ConfigError)))
             os._exit(1)
