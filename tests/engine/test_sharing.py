@@ -14,7 +14,7 @@ from tests.engine.turns import assert_resumes, next_turn, plug, wait_for_hits
 from tests.support.clusters import mooncake_pools, peer_pools, wait_for_writes
 from tests.support.controls import memory_of, zeroed
 from tests.support.forked_vllm import ForkedVllm
-from tests.support.pools import PoolProcess
+from tests.support.pools import PoolProcess, wait_until
 from tests.support.tiny_models import build_tiny_model, wait_out_the_second
 from tests.support.vllm_server import (
     ENVIRONMENT,
@@ -66,6 +66,18 @@ def test_the_disk_outlives_engine_and_pool_and_a_flipped_bit_is_recomputed(hybri
             assert answer.gap(resumed) < RIGHT_GAP
             (tier,) = pool.stats().tiers.values()
             assert tier["damaged_records"] > 0
+            assert_reset_external_removes_nothing_and_says_so(engine, pool, answer)
+
+
+def assert_reset_external_removes_nothing_and_says_so(engine, pool, earlier):
+    """It spoils the engine for other tests."""
+    engine.forget()
+    entries = pool.stats().entries
+    assert engine.http.post("/reset_prefix_cache?reset_external=true").json()["success"]
+    wait_until(lambda: pool.stats().private_engines == 1)
+    assert pool.stats().entries == entries
+    assert "private namespace" in engine.log
+    assert engine.complete(next_turn(earlier)).reused == 0
 
 
 def test_tp2_resumes_exactly_in_an_engine_with_another_block_size(hybrid, pool):

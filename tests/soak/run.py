@@ -138,7 +138,8 @@ class Soak:
             self.clients.pop().join()
 
     def report(self):
-        summed = ("stores", "hits", "tier_hits", "misses", "faults", "checked_bytes", "wrong_loads")
+        summed = ("stores", "hits", "tier_hits", "misses", "faults", "checked_bytes")
+        summed += ("wrong_loads", "cleared_loads")
         return {
             "seconds": round(time.monotonic() - self.started_at),
             **dict(sorted(self.counts.items())),

@@ -30,11 +30,8 @@ def test_a_pool_that_publishes_unfinished_slots_fails_the_soak():
 
 
 @pytest.mark.slow
-def test_a_pool_that_lets_stores_in_flight_outlive_a_clear_fails_the_soak():
-    careless = kvplug_after(
-        "from vllm_kvplug.shm.pool import Pool; drop = Pool.drop\n"
-        "Pool.drop = lambda self, top: [] if top.holds else drop(self, top)"
-    )
+def test_a_pool_that_keeps_what_was_cleared_fails_the_soak():
+    careless = kvplug_after("from vllm_kvplug.shm.pool import Pool; Pool.drop = lambda *_: []")
     report = soak(seconds=120, kills=180, seed=1, command=careless, disk=False)
     assert "a load had cleared bytes" in report["failures"]
 

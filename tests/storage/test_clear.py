@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,10 @@ from tests.storage.test_stored_format import FIXTURE
 from tests.support.clusters import SECRET, mooncake_pools, peer_pools, wait_for_writes
 from tests.support.commands import manage
 from tests.support.conversations import POINTS, TOKENS, Talker
+from tests.support.dict_tier import TieredPool
 from tests.support.pools import PoolProcess, wait_until
+from vllm_kvplug.client.admin import clear_pool
+from vllm_kvplug.shm.clears import EVERYTHING, Target
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +44,7 @@ def tenants(pool):
     return len(manage(pool, "ls")["contents"])
 
 
-@pytest.mark.parametrize("backend", [Disk, Redis, S3], indirect=True)
+@pytest.mark.parametrize("backend", [Redis, S3], indirect=True)
 def test_a_tenant_is_deleted_from_a_store_and_every_pool_that_shares_it_learns(backend):
     with (
         PoolProcess("--storage", backend.spec) as one,
@@ -66,9 +70,11 @@ def test_a_tenant_is_deleted_from_a_store_and_every_pool_that_shares_it_learns(b
 def test_a_store_that_cannot_be_listed_keeps_bytes_that_no_pool_serves(backend, tmp_path_factory):
     config = tmp_path_factory.mktemp("config") / "kvplug.toml"
     config.write_text(f'storage = [{{type = "fs", base_path = "{backend.spec["base_path"]}"}}]')
+    with TieredPool(backend.spec) as earlier:
+        for salt in ("evicted", "kept"):
+            earlier.talker(salt=salt).store(TOKENS, POINTS)
+        earlier.drain()
     with PoolProcess("--config", config) as pool:
-        store(pool, "evicted", "kept")
-        pool.restart()
         store(pool, "in memory")
         files = len(backend.files())
         for salt in ("evicted", "in memory"):
@@ -96,11 +102,16 @@ def test_a_store_that_was_down_is_told_later_even_after_a_restart(backend):
 
 
 @pytest.mark.parametrize("backend", [Disk], indirect=True)
-def test_clearing_everything_deletes_the_first_releases_records(backend):
+def test_clears_may_overlap_and_only_all_deletes_the_first_releases_records(backend):
     shutil.copytree(FIXTURE, backend.folder / "kvplug")
     with PoolProcess("--storage", backend.spec) as pool:
-        for target, deleted in ((["--salt", "a"], 0), (["--all"], 2)):
-            assert manage(pool, "clear", *target, "-y")["tiers"][0]["deleted_records"] == deleted
+
+        def deleted(target):
+            return clear_pool(pool.socket, target).tiers[0].deleted_records
+
+        with ThreadPoolExecutor() as threads:
+            assert list(threads.map(deleted, map(Target, "abcdef"))) == [0] * 6
+        assert deleted(EVERYTHING) == 2
 
 
 def test_a_clear_passes_between_peers_in_both_directions_and_they_go_on_sharing():

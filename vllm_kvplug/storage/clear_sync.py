@@ -39,6 +39,8 @@ class ClearSync:
         self._must_scan = False
         self._scanned_for = ClearLog()
         self._deletion: asyncio.Task[TierClearance] | None = None
+        self._scan: asyncio.Task[TierClearance] | None = None
+        """The latest deletion, and the latest that included a scan."""
         pool.on_cleared.append(self._note_clear)
 
     async def follow(self) -> None:
@@ -53,14 +55,16 @@ class ClearSync:
 
     async def complete_clear(self) -> TierClearance:
         """For a clear that was just made in this pool. The work goes on if this is cancelled."""
-        self._must_scan, name = True, self._tier.name
+        self._must_scan, is_peer = self._record is not None, self._record is None
         try:
-            error = await asyncio.wait_for(asyncio.shield(spawn(self.sync())), _RECORDING_S)
+            async with asyncio.timeout(_RECORDING_S):
+                while not (error := await asyncio.shield(spawn(self.sync()))) and self._must_scan:
+                    pass  # Another clear came during that sync.
         except TimeoutError:
             error = "it does not answer"
-        if error or self._deletion is None:
-            return TierClearance(name, not error, error=error, is_peer=self._record is None)
-        return await asyncio.shield(self._deletion)
+        if error or self._scan is None:
+            return TierClearance(self._tier.name, not error, error=error, is_peer=is_peer)
+        return await asyncio.shield(self._scan)
 
     async def sync(self) -> str | None:
         """Merge the two logs. Returns what kept the tier from taking the pool's."""
@@ -83,8 +87,9 @@ class ClearSync:
             scans = self._must_scan or (ours | theirs != theirs and ours != self._scanned_for)
             if self._record and is_current and (scans or self._dropped):
                 dropped, self._dropped, self._must_scan = self._dropped, [], False
-                self._scanned_for = ours if scans else self._scanned_for
                 self._deletion = spawn(self._delete(self._deletion, dropped, scans))
+                if scans:
+                    self._scan, self._scanned_for = self._deletion, ours
             return refusal
 
     def _note_clear(self, dropped: list[Entry]) -> None:
