@@ -101,3 +101,12 @@ def test_a_writer_keeps_a_stalled_connection_for_its_slots(board, pool, monkeypa
         PROMPT.write(client.memory.view, granted)
         client.call(Commit(granted.lease), timeout_s=60)
     assert PROMPT.load(pool.client(HYBRID))
+
+
+def test_an_unread_reply_does_not_hide_that_the_pool_has_restarted(pool):
+    with closing(PoolClient(pool.settings, HYBRID)) as client:
+        client.connect()
+        client.send(Match(PROMPT.chain))
+        wait_until(lambda: "match" in pool.stats().latencies)
+        pool.restart()
+        assert looks_up(client)

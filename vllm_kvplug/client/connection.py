@@ -124,12 +124,13 @@ class PoolConnection:
         if self.error is not None:
             return
         self._poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
-        if not self._poll.poll(min(timeout_s, 3600) * 1000):
+        if not (ready := self._poll.poll(min(timeout_s, 3600) * 1000)):
             return
         self._flush()
         try:
             self._receive()
-            while self._pending:
+            # A hang-up may lie behind a reply that nobody waited for.
+            while self._pending or ready[0][1] & select.POLLHUP:
                 self._receive()
         except BlockingIOError:
             pass
