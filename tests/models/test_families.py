@@ -85,6 +85,9 @@ def test_the_states_dtype_reaches_the_command_only_of_a_hybrid(kvplug):
         ("llama-3.1-8b --pp 2", "fine chunks", "refused"),
         ("llama-3.1-8b --kv-cache-dtype nvfp4", "whole blocks", "whole blocks"),
         ("qwen3.5-27b --speculative-tokens 2", "fine chunks", "whole blocks"),
+        ("deepseek-v4-flash --speculative-tokens 3", "fine chunks", "whole blocks"),
+        ("glm-5.3-flash", "fine chunks", "whole blocks"),
+        ("llama-4-scout", "fine chunks", "whole blocks"),
         ("minimax-m3", "whole blocks", "refused"),
     ],
 )
@@ -109,9 +112,3 @@ def test_a_trace_can_be_replayed_on_the_newer_kinds_of_cache(kvplug, save, name)
             "replay", trace, "--pool-size 64GiB --model", model, "--states", states
         )
         assert 0.3 < result["token_hit_rate"] <= 40 / 84
-
-
-@pytest.mark.parametrize("model", ["deepseek-v3.2", "deepseek-v4-flash"])
-def test_sglang_caches_deepseeks_sparse_models_with_mtp(kvplug, model):
-    engines = kvplug.json("plan", model, "--speculative-tokens 3")["engines"]
-    assert engines["sglang"]["result"] == "whole blocks"

@@ -122,7 +122,8 @@ def test_an_invalid_geometry_gets_the_connectors_own_message(kvplug, chunk_token
         ("kimi-k3 --pool-size lots", "not a size"),
         ("llama-3.1-8b --tp 8 --dcp 2", "a DCP of 1 works"),
         ("gpt-oss-120b --tp 16 --dcp 2", "sliding windows"),
-        ("deepseek-v3.2 --chunk-tokens 96", "opaque"),
+        ("minimax-m3 --chunk-tokens 96", "opaque"),
+        ("deepseek-v4-flash --chunk-tokens 192", "128 tokens per row"),
         ("kimi-k4", "did you mean kimi-k3?"),
         ("kimi-k3 --kv-cache-dtype nvfp4", "geometry is unknown"),
         (

@@ -10,9 +10,11 @@ from importlib.util import find_spec
 import pytest
 
 from tests.support.model_configs import CONFIGS, UNBUNDLED
+from vllm_kvplug.engines.vllm.backends import Order, listed_order, order_in_blocks
 from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.models.plan import DeploymentPlan
 from vllm_kvplug.models.sizing import NEWER_BLOCK_TOKENS
+from vllm_kvplug.models.verdicts import Result
 
 pytestmark = pytest.mark.rig
 
@@ -117,7 +119,8 @@ CASES = {
         "MiniMaxM3SparseForConditionalGeneration",
         flags=FP8,
         nested=True,
-        num_hidden_layers=60,
+        sparse_attention_config=CONFIGS["minimax-m3"]["text_config"]["sparse_attention_config"]
+        | {"sparse_attention_freq": [0] * 3 + [1] * 6},
     ),
     "gemma-4, shared KV": case(
         CONFIGS["gemma-4-26b-a4b"],
@@ -186,3 +189,18 @@ def test_plan_has_the_caches_that_the_models_code_builds(built, name):
     flags = replace(plan.flags, block_size=plan.model.block_size or NEWER_BLOCK_TOKENS)
     on_newer_vllm = DeploymentPlan.of(plan.model.repositories[0], flags)
     assert our_caches(on_newer_vllm) == their_caches(layers)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_plan_splits_the_blocks_that_the_connector_would(built, name):
+    """By the connector's own table of the backends that the model's code chose."""
+    plan, layers = built[name]
+    chunked = [layer for layer in layers if layer["manager"] == "FullAttentionManager"]
+    by_row = {listed_order(layer["backend"], layer["dtype"]) for layer in chunked}
+    in_blocks = {
+        order_in_blocks(layer["backend"], layer["dtype"], layer["head_bytes"], tiles_pages=False)
+        for layer in chunked
+    }
+    opaque = Order.OPAQUE in in_blocks
+    assert plan.engines["vLLM"].result is (Result.WHOLE_BLOCKS if opaque else Result.FINE_CHUNKS)
+    assert plan.caches[0].group.stores_blocks == (Order.OPAQUE in by_row and not opaque)

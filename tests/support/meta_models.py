@@ -84,6 +84,9 @@ def pretend_hopper():
     torch.accelerator.empty_cache = lambda: None
     moe.select_unquantized_moe_backend = lambda **_: (moe.UnquantizedMoeBackend.TRITON, MagicMock())
     registry._run_in_subprocess = lambda inspect: inspect()
+    # The one family that has other code for a CPU.
+    v4 = "DeepseekV4ForCausalLM"
+    registry.ModelRegistry.register_model(v4, f"vllm.models.deepseek_v4.nvidia.model:{v4}")
     sys.meta_path.append(AbsentLibraries())
     init_workspace_manager(torch.device("meta"))
 

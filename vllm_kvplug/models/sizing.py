@@ -9,6 +9,7 @@ from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models import rows
 from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.models.shape import PRESENT, TABLE_LETTERS, Extra, Model
+from vllm_kvplug.models.verdicts import with_vllm_layout
 from vllm_kvplug.projection import kinds
 from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, SlidingWindow
 
@@ -62,15 +63,14 @@ def size_caches(model: Model, flags: EngineFlags) -> list[SizedCache]:
             "`kvplug models` (`kvplug models NAME > my-model.toml`), and give that file"
         )
     flags.check(model)
-    caches = list(_table_caches(model, flags))
-    block = _block_tokens(model, flags, caches)
-    widest = max((each.layer_bytes for each in caches if not each.group.is_recurrent), default=0)
-    for index, cache in enumerate(caches):
-        # vLLM wants pages of one size, so the blocks of narrower layers grow.
-        grows = not cache.group.is_recurrent and widest % cache.layer_bytes == 0
-        tokens = block * (widest // cache.layer_bytes if grows else 1) * cache.group.dcp
-        caches[index] = replace(cache, group=replace(cache.group, tokens_per_block=tokens))
-    caches += [_extra_cache(model, flags, each, block) for each in model.extra]
+    dtype = rows.kv_dtype(model, flags)
+    tables = list(_table_caches(model, flags, dtype))
+    block = _block_tokens(model, flags, tables)
+    extras = (_extra_cache(model, flags, each, block) for each in model.extra)
+    caches = [
+        replace(cache, group=with_vllm_layout(cache.group, model, dtype))
+        for cache in (*_with_equal_pages(tables, block), *extras)
+    ]
     return sorted(caches, key=lambda cache: not cache.group.in_chunks)
 
 
@@ -103,10 +103,9 @@ def split_into_groups(caches: Sequence[SizedCache]) -> list[tuple[SizedCache, in
     ]
 
 
-def _table_caches(model: Model, flags: EngineFlags) -> Iterator[SizedCache]:
+def _table_caches(model: Model, flags: EngineFlags, dtype: str) -> Iterator[SizedCache]:
     """Their groups have no block size yet."""
-    tp, dcp, dtype = flags.tp, flags.dcp, rows.kv_dtype(model, flags)
-    opaque = dtype == "nvfp4"
+    tp, dcp = flags.tp, flags.dcp
 
     def cache(name: str, group: Group, layer_bytes: int, shards: int) -> SizedCache:
         present = [letter in TABLE_LETTERS[name] for letter in model.pattern]
@@ -114,20 +113,27 @@ def _table_caches(model: Model, flags: EngineFlags) -> Iterator[SizedCache]:
 
     if mla := model.mla:
         layer_bytes = rows.latent_bytes(mla, dtype) + (mla.indexer_bytes or 0)
-        opaque = dtype == rows.DS_MLA or model.is_sparse
-        yield cache("mla", FullAttention(0, dcp, opaque=opaque), layer_bytes, dcp)
+        yield cache("mla", FullAttention(0, dcp), layer_bytes, dcp)
     if full := model.attention:
         shards = tp if model.extra else min(tp, full.kv_heads) * dcp
-        group = FullAttention(0, dcp, opaque=opaque or model.is_sparse)
-        yield cache("attention", group, rows.attention_bytes(full, tp, dtype), shards)
-    for name, table in (("window", model.window), ("local", model.local)):
+        yield cache(
+            "attention", FullAttention(0, dcp), rows.attention_bytes(full, tp, dtype), shards
+        )
+    for name, table, kind in (("window", model.window, _window), ("local", model.local, _local)):
         if table:
-            kind = _window if name == "window" else _local
             layer_bytes = rows.attention_bytes(table, tp, dtype)
-            recent = replace(kind(0, table.window_tokens), opaque=opaque)
-            yield cache(name, recent, layer_bytes, min(tp, table.kv_heads))
+            yield cache(name, kind(0, table.window_tokens), layer_bytes, min(tp, table.kv_heads))
     if model.state:
         yield cache("state", RecurrentState(0), rows.state_bytes(model.state, flags), tp)
+
+
+def _with_equal_pages(caches: Sequence[SizedCache], block: int) -> Iterator[SizedCache]:
+    """vLLM wants pages of one size, so the blocks of narrower attention layers grow."""
+    widest = max((each.layer_bytes for each in caches if not each.group.is_recurrent), default=0)
+    for cache in caches:
+        grows = not cache.group.is_recurrent and widest % cache.layer_bytes == 0
+        tokens = block * (widest // cache.layer_bytes if grows else 1) * cache.group.dcp
+        yield replace(cache, group=replace(cache.group, tokens_per_block=tokens))
 
 
 def _extra_cache(model: Model, flags: EngineFlags, extra: Extra, model_block: int) -> SizedCache:
@@ -136,7 +142,7 @@ def _extra_cache(model: Model, flags: EngineFlags, extra: Extra, model_block: in
     match extra.kind:
         case "full":
             dcp = flags.dcp
-            group = FullAttention(block * dcp, dcp, 1, extra.tokens_per_row, opaque=True)
+            group = FullAttention(block * dcp, dcp, tokens_per_row=extra.tokens_per_row)
             # Beside heads that TP divides, a rank's rows are stored with that rank's heads.
             shards = flags.tp if model.attention else dcp
         case "window":

@@ -1,10 +1,11 @@
 """What the connector makes of a deployment on each engine, as far as a geometry can tell."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from vllm_kvplug.models.flags import EngineFlags
+from vllm_kvplug.models.rows import DS_MLA, PLAIN_VALUE_BYTES
 from vllm_kvplug.models.shape import Model
 from vllm_kvplug.projection.kinds import Group
 
@@ -29,15 +30,20 @@ def has_unlisted_layout(model: Model) -> bool:
     return any(model.attention or each.kind == "replayed" for each in model.extra)
 
 
+def with_vllm_layout(group: Group, model: Model, kv_dtype: str) -> Group:
+    """`group` with what the vLLM adapter knows of the order of bytes in its pages."""
+    if group.is_recurrent or not group.is_stored:
+        return group
+    packs_dense_mla = kv_dtype == DS_MLA and not model.is_sparse
+    if kv_dtype == "nvfp4" or packs_dense_mla or has_unlisted_layout(model):
+        return replace(group, opaque=True)
+    return replace(group, stores_blocks=model.is_sparse or kv_dtype not in PLAIN_VALUE_BYTES)
+
+
 def on_vllm(groups: Sequence[Group]) -> Verdict:
     """With the attention backends that vLLM chooses on an NVIDIA GPU."""
-    if not all(group.is_stored for group in groups) or any("local" in g.kind for g in groups):
-        return Verdict(Result.REFUSED, "kvplug cannot restore one of its kinds of cache")
-    if opaque := [group.tokens_per_block for group in groups if group.opaque]:
-        return Verdict(
-            Result.WHOLE_BLOCKS,
-            f"the order of bytes in its pages is unknown, so hits end every {max(opaque):,} tokens",
-        )
+    if any(group.opaque for group in groups):
+        return Verdict(Result.WHOLE_BLOCKS, "the order of bytes in its pages is unknown")
     return Verdict(Result.FINE_CHUNKS, "a hit can end inside a block")
 
 
