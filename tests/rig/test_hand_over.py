@@ -24,6 +24,7 @@ from tests.support.rig.blueprint import (
     WINDOWED,
     tokens,
 )
+from tests.support.rig.families import FAMILIES, is_available
 from tests.support.router import FOR_DECODE
 
 pytestmark = pytest.mark.rig
@@ -103,6 +104,24 @@ def test_decode_computes_only_what_it_must(pair, blueprint, computed_tokens):
         _, job = hand_over(prefill, decode, tokens(length, seed))
         assert (length - job.reused, len(job.reply)) == (computed_tokens, 3)
     assert (prefill.figures["hand_overs sent"], decode.figures["hand_overs received"]) == (4, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "reused"),
+    [
+        ("deepseek-v4", 1_024),
+        ("deepseek-v4.1", 1_024 - 128),
+        ("glm5next", 1_136),
+        ("dflash", 1_149),
+    ],
+)
+def test_compressed_rows_rings_and_drafter_windows_are_handed_over(start, name, reused):
+    """At the last whole row, less the window that vLLM replays."""
+    if not is_available(name):
+        pytest.skip(f"this vLLM has no {name}")
+    prefill, decode = start(FAMILIES[name]), start(FAMILIES[name])
+    assert hand_over(prefill, decode, tokens(1_150))[1].reused == reused
+    assert decode.figures["hand_overs received"] == 1
 
 
 def test_the_roles_that_nixl_uses_also_hand_over(running_peers, start):
