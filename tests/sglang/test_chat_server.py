@@ -10,9 +10,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.chat_models import add_chat_template
 from tests.support.controls import memory_of, zeroed
+from tests.support.forked_sglang import ForkedSglang
 from tests.support.pools import PoolProcess
 from tests.support.sglang_chat import scripted_chat
-from tests.support.sglang_server import SglangServer, linker_flags
+from tests.support.sglang_server import linker_flags
 from tests.support.tiny_models import build_tiny_model
 from tests.support.vllm_server import tokens
 
@@ -48,7 +49,7 @@ def test_a_chat_resumes_on_the_page_before_its_last_message(tmp_path):
     model = add_chat_template(build_tiny_model("small-gdn", tmp_path))
     with PoolProcess() as pool:
         ours = linker_flags(pool, chunk_tokens=64, min_resume_tokens=64)
-        with SglangServer("small-gdn", model, *FLAGS, "--enable-metrics", *ours) as server:
+        with ForkedSglang("small-gdn", model, *FLAGS, "--enable-metrics", *ours) as server:
 
             def from_the_pool(name):
                 crowd_out_states(server)

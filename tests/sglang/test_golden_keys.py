@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.fixed_models import build_fixed_model
+from tests.support.forked_sglang import ForkedSglang
 from tests.support.golden_keys import DiskPool, prompt
 from tests.support.sglang_server import SglangServer, linker_flags
 
@@ -21,7 +22,8 @@ def test_keys_and_labels_are_the_releases(family, tp, tmp_path):
         runs_as, settings, prompt_tokens = "small-gdn", {"chunk_tokens": 32}, 70
     with DiskPool(tmp_path) as pool:
         flags = ["--tp-size", tp, *linker_flags(pool, **settings)]
-        with SglangServer(runs_as, model, *flags) as server:
+        start = SglangServer if family == "window" else ForkedSglang  # One runs the plain command.
+        with start(runs_as, model, *flags) as server:
             server.complete(prompt(prompt_tokens), max_tokens=2)
             server.finish_stores()
         pool.assert_stored_as_released(GOLDEN, f"{family}-tp{tp}")

@@ -12,8 +12,9 @@ import pytest
 from tests.support.commands import manage
 from tests.support.controls import memory_of, zeroed
 from tests.support.conversations import drained
+from tests.support.forked_sglang import ForkedSglang
 from tests.support.pools import PoolProcess, wait_until
-from tests.support.sglang_server import SglangServer, linker_flags
+from tests.support.sglang_server import linker_flags
 from tests.support.tiny_models import build_tiny_model
 from tests.support.vllm_server import RIGHT_GAP, VllmServer, connector_flags, tokens
 
@@ -26,7 +27,7 @@ CLIENTS = 4
 class Restarted:
     model: Path
     pool: PoolProcess
-    server: SglangServer
+    server: ForkedSglang
     right_gap: float
     unused: list
     """Answers from before the restart, to prompts that this server has not seen."""
@@ -41,15 +42,17 @@ class Restarted:
         return answer.reused
 
 
-class Family:
-    """What holds for every kind of model."""
+class Restart:
+    """What holds for every server."""
 
     family = None
     flags = ()
+    overlap = False
+    """Whether to run SGLang's overlap scheduler, which is its default on a GPU."""
     settings = {}  # noqa: RUF012
     prompt_tokens, resend_tokens, turn_tokens = 700, 688, 704
     """A prompt, and how much is reused by the same prompt and by the turn after its reply."""
-    stored_prompts = 5
+    stored_prompts, reply_tokens = 2, 2
     right_gap = 0.2
 
     @classmethod
@@ -62,14 +65,14 @@ class Family:
         model = build_tiny_model(cls.family, tmp_path_factory.mktemp("model"))
         with PoolProcess(*cls.pool_flags(tmp_path_factory.mktemp("tier")), size="128MiB") as pool:
             arguments = cls.family, model, *cls.flags, *linker_flags(pool, **cls.settings)
-            with SglangServer(*arguments) as server:
+            with ForkedSglang(*arguments, overlap=cls.overlap) as server:
                 answers = [
-                    server.complete(tokens(cls.prompt_tokens, seed), max_tokens=6)
+                    server.complete(tokens(cls.prompt_tokens, seed), cls.reply_tokens)
                     for seed in range(cls.stored_prompts)
                 ]
                 assert not any(answer.reused for answer in answers)
                 server.finish_stores()
-            with SglangServer(*arguments) as server:
+            with ForkedSglang(*arguments, overlap=cls.overlap) as server:
                 yield Restarted(model, pool, server, cls.right_gap, answers)
 
     def test_a_prompt_hits_after_a_restart(self, run):
@@ -78,9 +81,15 @@ class Family:
     def test_zeroed_bytes_give_a_wrong_answer(self, run):
         (cold,) = run.take()
         with zeroed(memory_of(run.pool)):
-            answer = run.server.complete(cold.prompt)
+            answer = run.server.complete(cold.prompt, max_tokens=2)
         assert answer.reused == self.resend_tokens
         assert answer.gap(cold) > 2 * self.right_gap
+
+
+class Family(Restart):
+    """What holds for every kind of model."""
+
+    stored_prompts, reply_tokens = 5, 6
 
     def test_the_next_turn_reuses_the_reply(self, run):
         prompt = run.take()[0].transcript + tokens(10, seed=100)
@@ -172,6 +181,7 @@ class TestDenseOnTwoRanks(Family):
 
 class TestWindow(Family):
     family = "window"
+    overlap = True
 
 
 class TestMla(Family):

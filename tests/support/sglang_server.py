@@ -10,7 +10,9 @@ from tests.support.servers import ServerProcess
 from tests.support.vllm_server import Answer, tokens
 from vllm_kvplug.cli.flags import EngineName, engine_flags
 
-BIN = Path(__file__).parents[2] / ".venv-sglang" / "bin"
+ROOT = Path(__file__).parents[2]
+# Resolved, since SGLang rebuilds its page hash whenever it is imported from another path.
+BIN = (ROOT / ".venv-sglang").resolve() / "bin"
 ENVIRONMENT = {
     "PATH": f"{BIN}:{os.environ['PATH']}",
     "SGLANG_HOST_IP": "127.0.0.1",
