@@ -69,13 +69,15 @@ def test_swapped_ranks_are_caught(caught, monkeypatch, name):
 
 
 def test_a_stale_state_is_caught(caught, monkeypatch):
-    from vllm_kvplug.connector.jobs import snapshot_at
+    from vllm_kvplug.engines.vllm.replies import ReplyStores
 
-    def one_token_late(schema, chain, position, *args):
-        late = min(position + 1, chain.last_position)
-        return snapshot_at(schema, chain, late, *args)
+    end_position = ReplyStores._end_position
 
-    monkeypatch.setattr("vllm_kvplug.engines.vllm.replies.snapshot_at", one_token_late)
+    def one_token_late(self, request, state):
+        position = end_position(self, request, state)
+        return position and min(position + 1, state.chain.last_position)
+
+    monkeypatch.setattr(ReplyStores, "_end_position", one_token_late)
     caught("recurrent", "wrong state")
 
 
