@@ -5,8 +5,9 @@ import re
 import statistics
 from pathlib import Path
 
-# A peer keeps up to eight idle connections, each with a descriptor and a thread.
-SLACK = {"memory_kib": 4096, "descriptors": 8, "threads": 8}
+# A peer keeps up to eight idle connections, each with a descriptor and a thread. The disk tier
+# keeps a connector of 20 threads for each call ever in flight at once: one may come late.
+SLACK = {"memory_kib": 4096, "descriptors": 8, "threads": 8 + 20}
 
 
 def usage(pid):
