@@ -130,9 +130,10 @@ def test_blocks_that_two_chunks_share_stay_until_both_are_evicted(own_pool, rout
     engine, router = routed(LONG_CHUNKS.with_settings(resume_points="none"), pool)
     old, kept = tokens(257), tokens(240) + tokens(17, seed=1)
     engine.run(old)
-    for seed in range(2, 8):
+    for seed in (2, 3):  # Only the first eviction: later victims depend on this test's keys.
         engine.run(kept)
         engine.run(tokens(257, seed))
+    assert pool.stats().counters.evictions == 1
     assert (router.promised_tokens(old), router.promised_tokens(kept)) == (240, 256)
     assert engine.run(old[:250]).reused == 240
 
