@@ -15,12 +15,18 @@ from tests.support.conversations import drained
 from tests.support.forked_sglang import ForkedSglang
 from tests.support.pools import PoolProcess, wait_until
 from tests.support.sglang_server import linker_flags
+from tests.support.tiny_drafts import add_qwen_mtp_layer, build_eagle_draft
 from tests.support.tiny_models import build_tiny_model
 from tests.support.vllm_server import RIGHT_GAP, VllmServer, connector_flags, tokens
 
 pytestmark = pytest.mark.sglang
 
 CLIENTS = 4
+SPECULATION = (
+    *("--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", 1),
+    *("--speculative-num-steps", 1, "--speculative-num-draft-tokens", 2),
+    *("--attention-backend", "triton", "--dtype", "float16"),
+)
 
 
 @dataclass
@@ -59,12 +65,18 @@ class Restart:
     def pool_flags(cls, folder):
         return ()
 
+    @classmethod
+    def add_draft(cls, model):
+        """Returns the flags that use it."""
+        return ()
+
     @pytest.fixture(scope="class")
     @classmethod
     def run(cls, tmp_path_factory):
         model = build_tiny_model(cls.family, tmp_path_factory.mktemp("model"))
+        flags = *cls.flags, *cls.add_draft(model)
         with PoolProcess(*cls.pool_flags(tmp_path_factory.mktemp("tier")), size="128MiB") as pool:
-            arguments = cls.family, model, *cls.flags, *linker_flags(pool, **cls.settings)
+            arguments = cls.family, model, *flags, *linker_flags(pool, **cls.settings)
             with ForkedSglang(*arguments, overlap=cls.overlap) as server:
                 answers = [
                     server.complete(tokens(cls.prompt_tokens, seed), cls.reply_tokens)
@@ -188,10 +200,53 @@ class TestMla(Family):
     family = "mla"
 
 
+class TestMlaWithDpAttention(Family):
+    """Each DP rank has a radix tree and a linker of its own."""
+
+    family = "mla"
+    flags = ("--tp-size", 2, "--attn-dp-size", 2)
+    overlap = True
+
+    def test_a_rank_hits_what_the_other_stored(self, run):
+        entries = run.pool.stats().entries
+        cold = run.server.complete(tokens(self.prompt_tokens, seed=104), routed_dp_rank=0)
+        assert cold.reused == 0
+        wait_until(lambda: run.pool.stats().entries >= entries + 3)
+        answer = run.server.complete(cold.prompt, max_tokens=2, routed_dp_rank=1)
+        assert answer.reused >= 512
+        assert answer.gap(cold) < self.right_gap
+
+
 class TestGdn(Family):
     """Short prompts, since its kernels run in Triton's interpreter."""
 
     family = "small-gdn"
+    overlap = True
     settings = {"chunk_tokens": 48, "min_resume_tokens": 64}  # noqa: RUF012
     prompt_tokens, resend_tokens, turn_tokens = 124, 64, 128
     right_gap = 0.05  # It runs in float16.
+
+
+class TestEagle(Restart):
+    """Short prompts, since its attention runs in Triton's interpreter."""
+
+    family = "dense"
+    settings = {"chunk_tokens": 32}  # noqa: RUF012
+    prompt_tokens, resend_tokens = 60, 48
+    right_gap = 0.05
+
+    @classmethod
+    def add_draft(cls, model):
+        return *SPECULATION, "--speculative-draft-model-path", build_eagle_draft(model)
+
+
+class TestGdnWithMtp(Restart):
+    """SGLang turns its overlap scheduler off for speculation on a CPU."""
+
+    family, settings, right_gap = TestGdn.family, TestGdn.settings, TestGdn.right_gap
+    prompt_tokens, resend_tokens = 70, 64
+
+    @classmethod
+    def add_draft(cls, model):
+        add_qwen_mtp_layer(model)
+        return SPECULATION

@@ -7,6 +7,7 @@ import subprocess
 
 import psutil
 
+from tests.support.pools import wait_until
 from tests.support.sglang_server import BIN, ENVIRONMENT, ROOT, SglangServer
 
 
@@ -27,7 +28,10 @@ def preloaded():
 
 
 class _Fork(psutil.Process):
-    """With the methods of a `Popen`."""
+    """With the methods of a `Popen`. Once dead, it stays a zombie until its parent ends."""
 
     def poll(self):
-        return None if self.is_running() else 1
+        return None if self.is_running() and self.status() != psutil.STATUS_ZOMBIE else 1
+
+    def wait(self):
+        wait_until(self.poll)

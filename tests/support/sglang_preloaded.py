@@ -7,7 +7,6 @@ forks those too. This runs in SGLang's environment, and ends with its input.
 import json
 import multiprocessing
 import os
-import signal
 import sys
 
 
@@ -18,7 +17,6 @@ def main():
     import sglang.srt.entrypoints.http_server
     import sglang.srt.models.registry  # noqa: F401
 
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     print("ready", file=replies)
     for line in sys.stdin:
         if pid := os.fork():
@@ -31,7 +29,6 @@ def serve(command, env, log):
     from sglang.cli.main import main
 
     os.setsid()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)

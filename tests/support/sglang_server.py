@@ -56,6 +56,8 @@ class SglangServer(ServerProcess):
         port, self._folder = free_port(), tempfile.TemporaryDirectory(prefix="sglang")
         command = [BIN / "sglang", "serve", "--model-path", model]
         command += ["--port", port, "--nccl-port", free_port(), *FLAGS, *family_flags, *flags]
+        if "--speculative-algorithm" in flags:
+            env = env | {"PLAIN_CPU_FAMILY": "eagle"}
         if not overlap:
             command.append("--disable-overlap-schedule")
         if not (Path(model) / "tokenizer.json").exists():
