@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
 TITLES = {
     "chat": "Multi-turn chat",
+    "hand_over": "Prefill and decode, beside NIXL",
     "no_hits": "Throughput with no hits",
     "serving": "TTFT of a repeated prompt",
     "hit_rate": "Hit rate",
