@@ -374,6 +374,15 @@ def test_a_hand_over_that_never_comes_is_waited_for_once(pool, start, warnings):
     assert any("`storage` lists every prefill host" in each for each in warnings())
 
 
+def test_a_request_that_waits_for_a_hand_over_delays_no_other(start):
+    engine = start(HYBRID.but(max_num_seqs=1).with_settings(lookup_timeout=3600))
+    waiting = engine.submit(PROMPT, **sending({"do_remote_prefill": True}))
+    other = engine.submit(tokens(50, seed=1))
+    engine.step_until(lambda: other.finished)
+    assert waiting.starts == []
+    engine.abort(waiting)
+
+
 def test_malformed_fields_cost_one_wait_and_a_miss(start):
     engine = start(HYBRID.with_settings(lookup_timeout=0.2))
     receipts = [None, 7, "x", [], {}, {"position": "1", "key": "0" * 64}]
