@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.network.conversation import assert_resumes, store
+from tests.network.conversation import assert_hands_over, assert_resumes, store
 from tests.network.doubles import Cable
 from tests.network.processes import children, cores_used, state, wait_until_no_thread_spins
 from tests.support.clusters import mooncake_master
@@ -58,6 +58,8 @@ def test_pools_share_through_dlslime_and_then_use_no_core():
         store(source)
         with carried_by_verbs(1_000_000):
             assert_resumes(reader, "rdma")
+        with carried_by_verbs(200_000):
+            assert_hands_over(source, reader)
         # Not by CPU time: emulation magnifies DLSlime's brief poll, ten times a second.
         wait_until_no_thread_spins(source, reader)
 
@@ -69,6 +71,8 @@ def test_pools_share_through_mooncake_and_then_use_no_core():
             store(first)
             with carried_by_verbs(1_000_000):
                 assert_resumes(second, "mooncake")
+            with carried_by_verbs(200_000):
+                assert_hands_over(first, second)
             wait_until(lambda: cores_used(first, second) < 0.25)
 
 
