@@ -23,6 +23,7 @@ FLOAT32 = ["--dtype", "float32"]
 FLAGS = {
     "gdn": [],
     "window": FLOAT32,
+    "local": FLOAT32,
     "dense": FLOAT32,
     "smollm2": FLOAT32,
     "mamba2": [*FLOAT32, "--no-enable-prefix-caching"],  # All that the CPU backend can do.

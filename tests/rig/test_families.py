@@ -7,7 +7,7 @@ import pytest
 from tests.support.chat_models import DROPS_REASONING, chat_tokenizer
 from tests.support.rig.blueprint import tokens
 from tests.support.rig.families import FAMILIES, is_available
-from tests.support.rig.workload import family_storm
+from tests.support.rig.workload import FAMILY_STORMS, family_storm
 
 pytestmark = pytest.mark.rig
 
@@ -37,11 +37,13 @@ def test_the_next_turn_keeps_the_reply(start, name):
     assert engine.run(first.text + tokens(9, seed=1), 10).reused == NEXT_TURN[name]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILY_STORMS)
 def test_a_random_workload_reads_no_wrong_byte_and_leaks_nothing(name):
-    family(name)
-    counts = family_storm(name, requests=40)
-    assert sum(count for what, count in counts.items() if what.endswith("hits")) > 0
+    if not is_available("kimi-k3.1"):
+        pytest.skip("`make test-storm` has these on this vLLM")
+    # So few requests may have no hit, and would then prove nothing.
+    storms = (family_storm(name, requests=30, seed=seed) for seed in range(6))
+    assert any(counts[what] for counts in storms for what in counts if what.endswith("hits"))
 
 
 @pytest.mark.parametrize(
@@ -65,21 +67,6 @@ def test_kimi_k3_1_resumes_inside_an_8192_token_block(start, interleave):
     first = engine.run(tokens(9_003), 3)
     assert engine.run(first.prompt).reused == 8_960
     assert engine.run(first.text + tokens(9, seed=1)).reused == 9_005
-
-
-@pytest.mark.parametrize(
-    ("name", "chunk_tokens", "changes"),
-    [
-        ("deepseek-v3.2", 24, {"tp": 2, "dcp": 2, "interleave": 4}),
-        ("deepseek-v3.2", 96, {"block": 128, "blocks": 24, "pp": 2}),
-        ("deepseek-v4", 128, {"async_scheduling": True, "speculation": "ngram"}),
-        ("kimi-k3.1", 384, {"tp": 2, "dcp": 2, "async_scheduling": True}),
-    ],
-)
-def test_chunks_can_split_blocks(name, chunk_tokens, changes):
-    family(name)
-    counts = family_storm(name, 30, settings={"chunk_tokens": chunk_tokens}, **changes)
-    assert sum(count for what, count in counts.items() if what.endswith("hits")) > 0
 
 
 def test_llama_4_stores_only_the_open_run_of_its_local_layers(own_pool, start):

@@ -81,7 +81,7 @@ class Geometry:
 
 
 def _nearest_chunk_tokens(groups: Sequence[Group], wanted: int) -> int:
-    # The size is in every key, and these were opaque once. An explicit size may split their blocks.
+    # The size is in every key, so a layout that becomes known keeps its default of whole blocks.
     chunked = (group for group in groups if group.in_chunks)
     step = math.lcm(
         *(g.tokens_per_block if g.stores_blocks else g.chunk_step_tokens for g in chunked)

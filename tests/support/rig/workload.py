@@ -1,7 +1,7 @@
 """A seeded storm of requests on two replicas that share a small pool.
 
 `python -m tests.support.rig.workload REQUESTS [SEED]` spreads that many over every blueprint, and
-then gives each model family a fiftieth as many.
+then gives each of `FAMILY_STORMS` a fiftieth as many.
 """
 
 import contextlib
@@ -72,6 +72,25 @@ _FAMILY_SIZES = {
     "inline scales": (1, 48, "2MiB"),
 }
 """The scale of a storm's prompts, and enough blocks and pool for only a few of them."""
+
+_MTP = {"speculation": "mtp", "async_scheduling": True}
+FAMILY_STORMS = {name: (name, {}) for name in FAMILIES} | {
+    "deepseek-v3.2, small chunks, DCP": (
+        "deepseek-v3.2",
+        {"settings": {"chunk_tokens": 24}, "tp": 2, "dcp": 2, "interleave": 4},
+    ),
+    "deepseek-v3.2, small chunks, PP": (
+        "deepseek-v3.2",
+        {"settings": {"chunk_tokens": 96}, "block": 128, "blocks": 24, "pp": 2},
+    ),
+    "deepseek-v4, small chunks, MTP": ("deepseek-v4", {"settings": {"chunk_tokens": 128}, **_MTP}),
+    "kimi-k3.1, small chunks, DCP, MTP": (
+        "kimi-k3.1",
+        {"settings": {"chunk_tokens": 384}, "tp": 2, "dcp": 2, "blocks": 40, **_MTP},
+    ),
+    "glm5next, MTP": ("glm5next", {"blocks": 50, **_MTP}),
+}
+"""Each is a family, and changes to its blueprint."""
 
 
 class Storm:
@@ -164,11 +183,12 @@ def storm(blueprint, requests, seed=0, scale=1, pool_size=POOL_SIZE):
         return Storm(engines, seed, scale).run(requests)
 
 
-def family_storm(name, requests, seed=0, **changes):
+def family_storm(name, requests, seed=0):
     """At the family's real sizes, with prompts that cross its blocks and windows."""
-    scale, blocks, pool_size = _FAMILY_SIZES[name]
+    family, changes = FAMILY_STORMS[name]
+    scale, blocks, pool_size = _FAMILY_SIZES[family]
     tight = {"max_model_len": 400 * scale + 20, "max_num_batched_tokens": 128 * scale}
-    blueprint = FAMILIES[name].but(chat_template=DROPS_REASONING, blocks=blocks, **_TIGHT | tight)
+    blueprint = FAMILIES[family].but(chat_template=DROPS_REASONING, blocks=blocks, **_TIGHT | tight)
     return storm(blueprint.but(**changes), requests, seed, scale, pool_size)
 
 
@@ -178,7 +198,7 @@ def main(requests, seed=0):
         counts = storm(blueprint, len(range(index, requests, len(BLUEPRINTS))), seed + index)
         print(f"{name}: {dict(counts)}", flush=True)
         total += counts
-    for name in filter(is_available, FAMILIES):
+    for name in (name for name, (family, _) in FAMILY_STORMS.items() if is_available(family)):
         counts = family_storm(name, requests // 50, seed)
         print(f"{name}: {dict(counts)}", flush=True)
         total += counts

@@ -47,9 +47,8 @@ def sections(layers: Sequence[Layer], cache_dtype: str, tokens_per_row: int) -> 
         if pages is None or not isinstance(ratio, int) or not _holds(layer, order):
             return []
         rows_joined = tokens_per_row // ratio
-        if pages.shape[3] % rows_joined or (
-            pages.shape[1] > 1 and pages.stride(0) % pages.stride(1)
-        ):
+        evenly_spaced = pages.shape[1] == 1 or pages.stride(0) % pages.stride(1) == 0
+        if pages.shape[3] % rows_joined or not evenly_spaced:
             return []
         alike[order, rows_joined, (pages.shape, pages.stride(), pages.dtype)].append(pages)
     return [section_of(each, order, joined) for (order, joined, _), each in alike.items()]
