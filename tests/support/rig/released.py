@@ -1,5 +1,7 @@
 """Deployments that the first release cached in whole blocks, and one request's records."""
 
+from xxhash import xxh3_128_hexdigest
+
 from tests.support.rig.families import FAMILIES
 
 PROMPT_TOKENS = 2_300
@@ -16,6 +18,6 @@ DEPLOYMENTS = {
 
 
 def records(folder):
-    """By the start of its name, the start of each record's checksum of its payload."""
-    headers = {path.name[20:32]: path.read_bytes()[:48] for path in folder.glob("kvplug/*.data")}
-    return {name: header[32:36].hex() for name, header in headers.items() if len(header) == 48}
+    """By the start of each record's name, the start of a hash of its payload."""
+    payloads = {path.name[20:32]: path.read_bytes()[512:] for path in folder.glob("kvplug/*.data")}
+    return {name: xxh3_128_hexdigest(payload)[:8] for name, payload in payloads.items() if payload}
