@@ -190,7 +190,7 @@ def test_a_resume_point_is_pinned_only_on_its_own_chain():
 
 
 def test_chunks_with_no_bytes_carry_resume_points_and_stay_bounded(monkeypatch):
-    monkeypatch.setattr("vllm_kvplug.shm.pool.MAX_KEYS", 500)
+    monkeypatch.setattr("vllm_kvplug.shm.room.MAX_KEYS", 500)
     pool = Pool(1 << 24)
     session = RequestHandler(pool, MAMBA)
     for number in range(30):

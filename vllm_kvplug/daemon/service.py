@@ -19,7 +19,7 @@ from vllm_kvplug.daemon.headroom import available_bytes, choose_pool_bytes
 from vllm_kvplug.daemon.limits import MAX_CONNECTIONS
 from vllm_kvplug.daemon.ports import Opener, Ports
 from vllm_kvplug.daemon.restart import stand_in
-from vllm_kvplug.daemon.restart.origin import Origin
+from vllm_kvplug.daemon.restart.invocation import Invocation
 from vllm_kvplug.daemon.restart.predecessor import Predecessor
 from vllm_kvplug.daemon.restart.successor import Successor
 from vllm_kvplug.daemon.server import Server
@@ -50,29 +50,29 @@ def run_pool(
     with claim(settings.socket) as claimed:
         is_watched = idle_exit_s is None
         pid_fd = stand_in.new_pid_file() if is_watched else None
-        origin = Origin(given, claimed, idle_exit_s, pid_fd, is_watched)
+        invocation = Invocation(given, claimed, idle_exit_s, pid_fd, is_watched)
         memory = create_memory(choose_pool_bytes(settings.pool_size, available_bytes()))
-        asyncio.run(_serve(settings, origin, memory, on_ready))
+        asyncio.run(_serve(settings, invocation, memory, on_ready))
 
 
 def run_successor(link_fd: int) -> None:
     """Take over from the pool at the other end of this socket, and serve until stopped."""
     successor = Successor(link_fd)
     with successor.exiting_on_failure():
-        settings = Settings.parse(successor.origin.given)
+        settings = Settings.parse(successor.invocation.given)
         memory = successor.map_memory(settings.pool_size)
-    with contextlib.closing(successor.origin.claim):
-        asyncio.run(_serve(settings, successor.origin, memory, lambda _: None, successor))
+    with contextlib.closing(successor.invocation.claim):
+        asyncio.run(_serve(settings, successor.invocation, memory, lambda _: None, successor))
 
 
 async def _serve(
     settings: Settings,
-    origin: Origin,
+    invocation: Invocation,
     memory: PoolMemory,
     on_ready: Callable[[Server], None],
     successor: Successor | None = None,
 ) -> None:
-    loop, listener = asyncio.get_running_loop(), origin.claim.listener
+    loop, listener = asyncio.get_running_loop(), invocation.claim.listener
     async with contextlib.AsyncExitStack() as stack:
         with successor.exiting_on_failure() if successor else contextlib.nullcontext():
             backing = Backing(memory, settings.huge_pages, settings.numa_nodes)
@@ -95,12 +95,14 @@ async def _serve(
             resizes = successor.resizes if successor else 0
             digest = storage_digest(settings.storage)
             welcome = Welcome(memory.size_bytes, digest, resizes, pool.rules)
-            server = Server(listener, pool, memory, welcome, hand_overs, tiers, origin.idle_exit_s)
+            server = Server(
+                listener, pool, memory, welcome, hand_overs, tiers, invocation.idle_exit_s
+            )
             stack.callback(server.close)
             inheriting = successor.take_over(server) if successor else None
         remember_clears(pool, settings.socket)
         listener.listen(MAX_CONNECTIONS)  # This also sets the pid that new clients see.
-        predecessor = Predecessor(origin, server, ports, closers.close, inheriting)
+        predecessor = Predecessor(invocation, server, ports, closers.close, inheriting)
         server.on_restart = predecessor.start
         stack.callback(predecessor.cancel)
         for stop_signal in (signal.SIGTERM, signal.SIGINT):

@@ -8,10 +8,11 @@ import copy
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from vllm_kvplug.prefix.entries import MAX_KEYS, Point, Scope
+from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.keys import Key
-from vllm_kvplug.shm.allocator import MAX_EXTENTS, Allocator
+from vllm_kvplug.shm.allocator import Allocator
 from vllm_kvplug.shm.clears import ClearLog
 from vllm_kvplug.shm.eviction import HitDensity, Policy
 from vllm_kvplug.shm.index import Entry, Tree, filled_bits
@@ -19,13 +20,11 @@ from vllm_kvplug.shm.namespaces import Namespace, Namespaces
 from vllm_kvplug.shm.quarantine import Quarantine
 from vllm_kvplug.shm.quotas import Quotas
 from vllm_kvplug.shm.retention import Retention, Rules
-from vllm_kvplug.shm.slots import Extents, slot_bytes
+from vllm_kvplug.shm.room import Room
+from vllm_kvplug.shm.slots import slot_bytes
 from vllm_kvplug.shm.stats import Counters, ModelStats, PoolStats
 
 logger = logging.getLogger(__name__)
-
-_POOL_BYTES_PER_EMPTY_ENTRY = 1 << 16
-"""An entry with no bytes still costs index memory. This keeps that under 1% of the pool's size."""
 
 
 class Pool:
@@ -35,8 +34,9 @@ class Pool:
         self, size_bytes: int, policy: Policy | None = None, rules: Rules | None = None
     ) -> None:
         self.rules = rules = rules or Rules()
-        self._allocator = Allocator(size_bytes)
-        self.quarantine = Quarantine(self._allocator)
+        self.allocator = Allocator(size_bytes)
+        self.room = Room(self.allocator)
+        self.quarantine = Quarantine(self.allocator)
         self.policy = policy or HitDensity(size_bytes)
         self.counters = Counters()
         self.trees: dict[Scope, Tree] = {}
@@ -59,7 +59,6 @@ class Pool:
         self._stale_in_policy = 0
         self._held_bytes = 0
         self._doomed_leaves: dict[Entry, None] = {}
-        self._spare_empty_entries = max(2 * MAX_KEYS, size_bytes // _POOL_BYTES_PER_EMPTY_ENTRY)
 
     def __del__(self) -> None:
         for tree in self.trees.values():
@@ -67,7 +66,7 @@ class Pool:
 
     @property
     def size_bytes(self) -> int:
-        return self._allocator.size_bytes
+        return self.allocator.size_bytes
 
     @property
     def held_bytes(self) -> int:
@@ -76,7 +75,7 @@ class Pool:
 
     def shrink_to(self, size_bytes: int) -> None:
         """Hand out no memory from this offset on. What lies there stays until it is freed."""
-        self._allocator.retire(size_bytes)
+        self.allocator.retire(size_bytes)
 
     def resident_entries(self, key: Key) -> list[Entry]:
         """The resident entries with this key, in any scope."""
@@ -90,7 +89,7 @@ class Pool:
         ]
         return PoolStats(
             size_bytes=self.size_bytes,
-            used_bytes=self.size_bytes - self._allocator.free_bytes,
+            used_bytes=self.size_bytes - self.allocator.free_bytes,
             entries=sum(model.entries for model in models),
             reserved_slots=self.reserved_slots,
             pinned_slots=self.pinned_slots,
@@ -130,9 +129,23 @@ class Pool:
             if entry.evictable:
                 parent = self._free(entry)
                 if entry is top:
-                    self._settle(parent)
+                    self._offer_if_leaf(parent)
         self._note_removed_early(len(entries))
         return entries
+
+    def evict(self, spare_reused: bool = False) -> bool:
+        """Evict the entry of least worth. False if all are held, or if it is one to spare."""
+        victim = None
+        while self._doomed_leaves and victim is None:
+            leaf, _ = self._doomed_leaves.popitem()
+            victim = leaf if leaf.evictable else None
+        if victim is None and (victim := self.policy.pop()) is None:
+            return False
+        if spare_reused and victim.reused and not victim.doomed:
+            self.policy.offer(victim)
+            return False
+        self._evict_leaf(victim)
+        return True
 
     def now(self) -> int:
         """Unix time. Calls within a second share one int object, which saves 32 bytes per entry."""
@@ -142,16 +155,11 @@ class Pool:
 
     # These are for a restart.
 
-    @property
-    def allocator(self) -> Allocator:
-        return self._allocator
-
     def adopt(self, entry: Entry) -> None:
         """Link an entry of another pool. The caller claims its slots and tells the policy."""
         entry.tree.link(entry)
         self._charge(entry, 1)
-        if not entry.size_bytes:
-            self._spare_empty_entries = max(self._spare_empty_entries - 1, 0)
+        self.room.count_adopted(entry)
         if not entry.missing:
             _count_position(entry)
             _notify(self.on_adopted, entry)
@@ -159,15 +167,7 @@ class Pool:
     def offer_leaves(self, entries: Sequence[Entry]) -> None:
         """Make the leaves among adopted entries evictable."""
         for entry in entries:
-            self._settle(entry)
-
-    def evict(self) -> bool:
-        """Evict the entry of least worth. False if all are held."""
-        return self._evict(may_evict_reused=True)
-
-    def spare_slot(self, payload_bytes: int) -> Extents | None:
-        """A slot that belongs to no entry yet. It evicts to make room."""
-        return self._allocate_in_fragments(payload_bytes, may_evict_reused=True)
+            self._offer_if_leaf(entry)
 
     # The rest is for sessions and leases.
 
@@ -203,8 +203,10 @@ class Pool:
             size_bytes, missing = tree.chunk_slot_bytes, tree.chunk_part_bits
         if self._quotas and not self._make_room_in_quota(self._quotas, namespace, size_bytes):
             return None
-        slots = self._allocate(part_bytes, size_bytes, may_evict_reused)
-        if slots is None:
+        if size_bytes > self.allocator.size_bytes - self._held_bytes:
+            return None  # Evicting could not help, so nothing is evicted.
+        evict = self.evict if may_evict_reused else partial(self.evict, spare_reused=True)
+        if (slots := self.room.for_entry(part_bytes, size_bytes, evict)) is None:
             return None
         depth = parent.depth + (not point)
         entry = Entry(key, tree, parent, depth, point, slots, size_bytes, namespace)
@@ -249,7 +251,7 @@ class Pool:
                 break
             self._held_bytes -= node.size_bytes
             node = node.parent
-        self._settle(entry)
+        self._offer_if_leaf(entry)
 
     def doom(self, entry: Entry) -> None:
         """Put an incomplete entry, and all that hangs off it, first in line for eviction."""
@@ -290,71 +292,12 @@ class Pool:
             self._stale_in_policy = 0
             self.policy.compact()
 
-    def _allocate(
-        self, part_bytes: tuple[int, ...], size_bytes: int, may_evict_reused: bool
-    ) -> tuple[Extents, ...] | None:
-        allocator = self._allocator
-        if size_bytes > allocator.size_bytes - self._held_bytes:
-            return None  # Evicting could not help, so nothing is evicted.
-        if not size_bytes:
-            while not self._spare_empty_entries:
-                if not self._evict(may_evict_reused):
-                    return None
-            self._spare_empty_entries -= 1
-        while allocator.free_bytes < size_bytes:
-            if not self._evict(may_evict_reused):
-                return None
-        slots: tuple[Extents, ...] = ()
-        try:
-            for payload_bytes in part_bytes:
-                extents = allocator.allocate(payload_bytes)
-                if extents is None:
-                    extents = self._allocate_in_fragments(payload_bytes, may_evict_reused)
-                if extents is None:
-                    return None
-                slots += (extents,)
-            return slots
-        finally:
-            if len(slots) < len(part_bytes):
-                for slot in slots:
-                    allocator.free(slot)
-
-    def _allocate_in_fragments(self, payload_bytes: int, may_evict_reused: bool) -> Extents | None:
-        """Evict until the slot fits in a few extents. If holes stay small, scatter it over many.
-
-        Victims are chosen by worth and not by address. So among small entries, waiting for large
-        holes could empty most of the pool.
-        """
-        allocator = self._allocator
-        slack_bytes = min(payload_bytes, self.size_bytes // 16)
-        while (extents := allocator.allocate(payload_bytes)) is None:
-            has_room = allocator.free_bytes >= payload_bytes + slack_bytes
-            if not has_room and self._evict(may_evict_reused):
-                continue
-            if (extents := allocator.allocate(payload_bytes, MAX_EXTENTS)) or not has_room:
-                break
-            slack_bytes = 2 * (allocator.free_bytes - payload_bytes) + 1
-        return extents
-
-    def _evict(self, may_evict_reused: bool) -> bool:
-        victim = None
-        while self._doomed_leaves and victim is None:
-            leaf, _ = self._doomed_leaves.popitem()
-            victim = leaf if leaf.evictable else None
-        if victim is None and (victim := self.policy.pop()) is None:
-            return False
-        if victim.reused and not (may_evict_reused or victim.doomed):
-            self.policy.offer(victim)
-            return False
-        self._evict_leaf(victim)
-        return True
-
     def _evict_leaf(self, leaf: Entry) -> None:
         self.counters.evictions += 1
         self.counters.evicted_bytes += leaf.size_bytes
-        self._settle(self._remove(leaf))
+        self._offer_if_leaf(self._remove(leaf))
 
-    def _settle(self, entry: Entry | None) -> None:
+    def _offer_if_leaf(self, entry: Entry | None) -> None:
         """If the entry has just become a leaf that nobody holds, queue it for eviction."""
         while entry is not None and entry.first_child is None and not entry.holds:
             if entry.parent is None:
@@ -399,9 +342,7 @@ class Pool:
     def _free(self, leaf: Entry) -> Entry | None:
         parent = leaf.parent
         self.policy.remove(leaf)
-        for slot in leaf.slots:
-            self._allocator.free(slot)
-        self._spare_empty_entries += not leaf.size_bytes
+        self.room.free(leaf)
         leaf.tree.unlink(leaf)
         return parent
 

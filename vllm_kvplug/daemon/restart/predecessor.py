@@ -14,7 +14,7 @@ from vllm_kvplug.daemon.ports import Ports
 from vllm_kvplug.daemon.restart import clients, stand_in
 from vllm_kvplug.daemon.restart import messages as m
 from vllm_kvplug.daemon.restart.export import IndexExport, is_live
-from vllm_kvplug.daemon.restart.origin import Origin
+from vllm_kvplug.daemon.restart.invocation import Invocation
 from vllm_kvplug.daemon.restart.process import SuccessorProcess
 from vllm_kvplug.daemon.restart.shrink import PATIENCE_S, vacate
 from vllm_kvplug.daemon.server import Server
@@ -38,14 +38,14 @@ _FLUSH_S = 1.0
 class Predecessor:
     def __init__(
         self,
-        origin: Origin,
+        invocation: Invocation,
         server: Server,
         ports: Ports,
         close_tiers: Callable[[], None],
         inheriting: asyncio.Task[None] | None,
     ) -> None:
         """`inheriting` ends once this process's own predecessor is gone."""
-        self._origin, self._server, self._ports = origin, server, ports
+        self._invocation, self._server, self._ports = invocation, server, ports
         self._close_tiers, self._inheriting = close_tiers, inheriting
         self._task: asyncio.Task[None] | None = None
 
@@ -84,13 +84,13 @@ class Predecessor:
             reply(NotRestarted(reason, isinstance(error, ConfigError)))
 
     async def _prepare(self, successor: SuccessorProcess, request: Restart) -> m.Prepared:
-        origin, server, claim = self._origin, self._server, self._origin.claim
-        settings = origin.given | request.settings | {"socket": str(claim.path)}
+        invocation, server, claim = self._invocation, self._server, self._invocation.claim
+        settings = invocation.given | request.settings | {"socket": str(claim.path)}
         offer = m.Offer(
-            settings, server.memory.size_bytes, server.welcome.resizes, origin.idle_exit_s
+            settings, server.memory.size_bytes, server.welcome.resizes, invocation.idle_exit_s
         )
         fds = [server.memory.fd, claim.listener.fileno(), claim.lock]
-        fds += [] if origin.pid_fd is None else [origin.pid_fd]
+        fds += [] if invocation.pid_fd is None else [invocation.pid_fd]
         prepared = await in_thread(partial(successor.ask, offer, m.Prepared, fds))
         await self._ports.close()
         await vacate(server.pool, server.memory.view, prepared.usable_bytes)
@@ -147,7 +147,7 @@ class Predecessor:
         restarted: Restarted,
     ) -> NoReturn:
         """With no other clean-up, since the socket, the clients and the memory are not ours now."""
-        pid_fd = self._origin.pid_fd
+        pid_fd = self._invocation.pid_fd
 
         def close_tiers() -> None:
             self._close_tiers()
@@ -163,7 +163,7 @@ class Predecessor:
             closing = threading.Thread(target=close_tiers, daemon=True)
             closing.start()
             closing.join(2 * EXIT_S)
-            if pid_fd is not None and self._origin.is_watched:
+            if pid_fd is not None and self._invocation.is_watched:
                 stand_in.become(stand_in_command, pid_fd)
         except Exception:
             logger.exception("the old process could not end as it should")

@@ -55,7 +55,8 @@ def _move_down(pool: Pool, view: memoryview, entry: Entry, limit_bytes: int) -> 
     pool.hold(entry)
     for part, old in enumerate(entry.slots):
         if _is_past(old, limit_bytes):
-            if (new := pool.spare_slot(sum(extent.length_bytes for extent in old))) is None:
+            payload_bytes = sum(extent.length_bytes for extent in old)
+            if (new := pool.room.for_slot(payload_bytes, pool.evict)) is None:
                 pool.drop(entry)
                 break
             _copy(view, old, new)  # Not the header: a tier or a peer writes it before each use.

@@ -13,8 +13,8 @@ from vllm_kvplug.daemon.headroom import available_bytes, choose_pool_bytes
 from vllm_kvplug.daemon.restart import clients, stand_in
 from vllm_kvplug.daemon.restart import messages as m
 from vllm_kvplug.daemon.restart.adopt import IndexAdoption
+from vllm_kvplug.daemon.restart.invocation import Invocation
 from vllm_kvplug.daemon.restart.link import Link
-from vllm_kvplug.daemon.restart.origin import Origin
 from vllm_kvplug.daemon.server import Server
 from vllm_kvplug.daemon.socket_files import Claim
 from vllm_kvplug.errors import ConfigError, KVPlugError, PoolError
@@ -37,7 +37,9 @@ class Successor:
             offer, (self._memory_fd, listener, lock, *more) = self._link.receive()
             claim = Claim(Path(offer.settings["socket"]), socket.socket(fileno=listener), lock)
         pid_fd = more[0] if more else None
-        self.origin = Origin(offer.settings, claim, offer.idle_exit_s, pid_fd, is_watched=False)
+        self.invocation = Invocation(
+            offer.settings, claim, offer.idle_exit_s, pid_fd, is_watched=False
+        )
         self._offer: m.Offer = offer
         self.resizes = self._offer.resizes
 
@@ -101,7 +103,7 @@ class Successor:
             m.Ready(version("vllm-kvplug"), server.memory.size_bytes, last.index.entries)
         )
         self._expect(m.Go)
-        self.origin.claim.sign()
+        self.invocation.claim.sign()
         server.pool.learn_clears(early_clears)
         if self.resizes != self._offer.resizes:
             for connection in server.connections:

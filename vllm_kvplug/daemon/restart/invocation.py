@@ -7,7 +7,7 @@ from vllm_kvplug.daemon.socket_files import Claim
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class Invocation:
     given: dict[str, Any]
     """Settings as the user typed them, so that a successor reads a `config` file again."""
     claim: Claim
