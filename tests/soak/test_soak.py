@@ -22,8 +22,7 @@ def test_a_minute_of_kills_gives_no_wrong_byte_no_hang_and_no_growth():
 @pytest.mark.slow
 def test_a_pool_that_publishes_unfinished_slots_fails_the_soak():
     careless = kvplug_after(
-        "from vllm_kvplug.shm.leases import Reservation as R, Lease\n"
-        "R.release = lambda self: R.commit(self) if self.writes else Lease.release(self)"
+        "from vllm_kvplug.shm.leases import Lease; Lease.release = Lease.commit"
     )
     report = soak(seconds=120, kills=180, seed=1, command=careless, disk=False)
     assert "a load had wrong bytes" in report["failures"]

@@ -102,7 +102,8 @@ def test_a_bad_read_falls_to_the_next_tier_which_mends_the_first(pool_on, filled
     pool.drain()
     assert list(far.counts("get")) == list(near.counts("put")) == [id]
     assert not far.counts("put")
-    assert near.stored == far.stored
+    assert near.stored[id] == far.stored[id]
+    assert near.stored.keys() == far.stored.keys()
 
 
 def test_requests_for_the_same_entries_share_one_read(pool_on, filled):
