@@ -88,7 +88,7 @@ def test_a_read_that_fails_half_way_is_an_error_and_never_lands_later(source, sh
         assert shelf.read(again) == source.shelf.read(record)
 
     def kill_their_driver(data, upstream):
-        if b"Pinned" in data:
+        if b"Located" in data:
             os.kill(theirs, signal.SIGKILL)
             wait_until(lambda: endpoints() == 1)
 
@@ -124,7 +124,7 @@ def test_an_idle_endpoint_is_closed_at_both_ends_and_made_again(source, shelf):
         drivers, in_use = children(os.getpid()), []
 
         def count(data, upstream):
-            if b"Release" in data:
+            if b"EndRead" in data:
                 in_use.append(endpoints())
 
         cable.tap = count

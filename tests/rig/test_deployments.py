@@ -162,7 +162,7 @@ def test_an_unlisted_layout_is_cached_in_whole_blocks(start, how):
 @pytest.mark.parametrize("how", [{}, {"checkpoint_alignment": 16}, {"speculation": "mtp"}])
 def test_an_opaque_hybrid_under_dcp_resumes_on_its_last_whole_block(start, how):
     """vLLM's own last state, at 224, lies inside an attention block of 64 tokens."""
-    layers = STATE, replace(MLA, backend="FlashMLASparseBackend")
+    layers = STATE, replace(MLA, backend="AiterMLABackend")
     engine = start(MLA_HYBRID.but(layers=layers, **how).with_settings(chunk_tokens=64))
     first = engine.run(tokens(240), max_tokens=60)
     assert engine.run(first.prompt).reused == 192

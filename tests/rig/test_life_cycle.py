@@ -4,7 +4,14 @@ import itertools
 
 import pytest
 
-from tests.support.rig.blueprint import DENSE, HYBRID, WINDOWED, tokens
+from tests.support.rig.blueprint import (
+    DENSE,
+    HYBRID,
+    MLA_HYBRID,
+    WINDOWED,
+    naming_checkpoints,
+    tokens,
+)
 
 pytestmark = pytest.mark.rig
 
@@ -79,6 +86,20 @@ def test_blocks_being_stored_survive_preemption_and_reuse(start, blueprint):
         engine.abort(other)
     engine.finish()
     assert engine.run(PROMPT).reused >= 192
+
+
+def test_a_spare_block_may_be_one_that_vllm_copies_from_in_the_same_step(start):
+    """A hit inside a block is copied before the forward pass, and a state is set aside after it."""
+    engine = start(MLA_HYBRID)
+    engine.submit(tokens(40))
+    engine.drain()
+    block_pool = engine.scheduler.kv_cache_manager.block_pool
+    taken = block_pool.get_new_blocks(block_pool.get_num_free_blocks() - 4)
+    job = engine.submit(tokens(32) + tokens(20, seed=1), sampling=naming_checkpoints([45]))
+    engine.drain()
+    block_pool.free_blocks(taken)
+    assert (job.starts, engine.executor.spares_that_were_sources) == ([32], 1)
+    assert engine.run([*job.prompt[:45], 7]).reused == 45
 
 
 def test_a_preempted_request_resumes_from_the_pool(start):

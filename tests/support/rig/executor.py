@@ -27,6 +27,7 @@ class SimulatedExecutor(Executor):
         self.workers = [Worker(self.blueprint, self.vllm_config, *at) for at in enumerate(hosts)]
         self.jobs, self.runs, self.deployment = {}, {}, None
         self._allocated, self._decoding = [], []
+        self.spares_that_were_sources = 0
 
     def attach(self, scheduler):
         caches = [cache for worker in self.workers for cache in worker.caches]
@@ -77,15 +78,23 @@ class SimulatedExecutor(Executor):
         return DraftTokenIds(self._decoding, [[0] * DRAFT_TOKENS for _ in self._decoding])
 
     def _prepare_blocks(self, step):
-        allocated, self._allocated = self._allocated, []
-        for cache in self.model.caches if allocated else ():
-            cache.fill_blocks(allocated, POISON)
+        allocated, self._allocated = set(self._allocated), []
+        copies = step.kv_cache_block_copies or ()
+        # vLLM frees a copy's source as it builds the step, so the connector may take it as a spare.
+        spares = allocated & {source for source, _ in copies} - {target for _, target in copies}
+        self.spares_that_were_sources += len(spares)
+        self._poison(allocated - spares)
         for cache in self.model.caches if step.new_block_ids_to_zero else ():
             if cache.layer.kind != "state":
                 cache.fill_blocks(step.new_block_ids_to_zero, 0)
-        for source, target in step.kv_cache_block_copies or ():
+        for source, target in copies:
             for cache in self.model.caches:
                 cache.copy_block(source, target)
+        self._poison(spares)
+
+    def _poison(self, blocks):
+        for cache in self.model.caches if blocks else ():
+            cache.fill_blocks(list(blocks), POISON)
 
     def _update_runs(self, step):
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
