@@ -15,7 +15,7 @@ pytestmark = pytest.mark.engine
 
 
 class Subscriber:
-    """Keeps what a router would know of the pool: the tokens of each block, by its hash."""
+    """Keeps what a router would know of the pool: each block's tokens, by group and hash."""
 
     def __init__(self, endpoint):
         self.socket = zmq.Context.instance().socket(zmq.SUB)
@@ -33,14 +33,15 @@ class Subscriber:
 
     def _apply(self, event):
         if isinstance(event, BlockStored) and event.medium != MEDIUM_CPU:
-            self.own_hashes.update(event.block_hashes)
+            self.own_hashes.update((event.group_idx, each) for each in event.block_hashes)
         elif isinstance(event, BlockStored):
             size = event.block_size
             for index, block_hash in enumerate(event.block_hashes):
-                self.blocks[block_hash] = event.token_ids[index * size : (index + 1) * size]
+                token_ids = event.token_ids[index * size : (index + 1) * size]
+                self.blocks[event.group_idx, block_hash] = token_ids
         elif isinstance(event, BlockRemoved) and event.medium == MEDIUM_CPU:
             for block_hash in event.block_hashes:
-                self.blocks.pop(block_hash, None)
+                self.blocks.pop((event.group_idx, block_hash), None)
 
     @property
     def tokens(self):
