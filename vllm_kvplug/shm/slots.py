@@ -35,6 +35,7 @@ def slot_bytes(payload_bytes: int) -> int:
 
 def record_extents(extents: Extents) -> tuple[tuple[int, int], ...]:
     """The offsets and lengths of a slot's whole record: its header, then its payload."""
-    first, *rest = extents
-    head = (first.offset_bytes - HEADER_BYTES, first.length_bytes + HEADER_BYTES)
-    return (head, *((extent.offset_bytes, extent.length_bytes) for extent in rest))
+    head = (extents[0].offset_bytes - HEADER_BYTES, extents[0].length_bytes + HEADER_BYTES)
+    if len(extents) == 1:  # The usual case, and several times faster.
+        return (head,)
+    return (head, *((extent.offset_bytes, extent.length_bytes) for extent in extents[1:]))

@@ -29,8 +29,8 @@ from vllm_kvplug.storage.tier import Record, RecordId, in_groups, views_of
 
 Expected = TypeVar("Expected", bound=Message)
 
-_RECEIVE_BYTES = 512 << 10
-"""Small records share a system call, and still fit the L2 cache while the caller hashes them."""
+_RECEIVE_BYTES = 4 << 20
+"""Small records share a system call, and are still in the L3 cache when the caller hashes them."""
 
 
 class Reader:
