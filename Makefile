@@ -39,7 +39,7 @@ soak: setup
 
 test: export OMP_WAIT_POLICY = PASSIVE
 test: setup
-	@echo "Running every test: about 20 minutes. For the inner loop, use make test-quick."
+	@echo "Running every test: about 30 minutes. For the inner loop, use make test-quick."
 	$(MAKE) --jobs=2 --output-sync=target IN_LANES=1 test-sglang test-pythons
 
 # A lane for each core: one engine at a time, beside the rest. A target prints when it ends.
