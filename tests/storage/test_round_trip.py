@@ -35,6 +35,7 @@ def resume_and_store(spec):
     """How far a new pool resumes the conversation from `spec`, and that tier's figures."""
     with TieredPool(spec) as pool:
         position = pool.talker().resume(TOKENS)
+        pool.finish_reads()
         pool.talker().store(TOKENS, POINTS)
         pool.drain()
         return position, figures(pool)

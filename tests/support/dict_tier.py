@@ -114,6 +114,10 @@ class TieredPool:
         """Of the first tier, unless another is named."""
         return self.stats().tiers[name or self.tiers[0].name]
 
+    def finish_reads(self):
+        """A load ends at a gap with later reads in flight, and a store skips their entries."""
+        wait_until(lambda: not self.stats().reserved_slots)
+
     def drain(self):
         wait_until(lambda: drained(self.stats()))
 

@@ -78,6 +78,7 @@ def test_a_damaged_record_ends_the_hit_and_is_written_again(pool_on, filled):
     pool = pool_on(tier := filled())
     flip_a_bit(tier, chunk_id(pool, 7))
     assert pool.talker().resume(TOKENS) == 1920
+    pool.finish_reads()
     assert pool.figures()["damaged_records"] == 1
     pool.talker().store(TOKENS, POINTS)
     pool.drain()
@@ -186,6 +187,7 @@ def test_a_failing_tier_is_logged_once_and_gets_its_writes_later(pool_on, caplog
     pool = pool_on(tier := DictTier())
     tier.failing = True
     assert pool.talker().resume(TOKENS) == 0
+    pool.finish_reads()
     pool.talker().store(TOKENS, POINTS)
     wait_until(lambda: pool.figures()["errors"] > 1)
     tier.failing = False

@@ -52,6 +52,7 @@ def test_one_miss_makes_room_for_the_whole_chain_to_be_stored_again(pool_on, fil
     pool = pool_on(tier := filled())
     pool.clear(EVERYTHING)
     assert pool.talker().resume(TOKENS) == 0
+    pool.finish_reads()
     pool.talker().store(TOKENS, POINTS)
     pool.drain()
     other = pool_on(DictTier(stored=tier.stored))
@@ -122,6 +123,7 @@ def test_the_ttl_runs_from_when_an_entry_was_computed_wherever_it_goes(pool_on, 
     assert pool_on(DictTier(stored=dict(second.stored))).talker().resume(TOKENS) == 2777
     assert pool_on(DictTier(stored=dict(second.stored)), ttl=100).talker().resume(TOKENS) == 0
     assert pool.talker().resume(TOKENS, costs=None) == pool.talker().resume(TOKENS) == 0
+    pool.finish_reads()
     assert pool.stats().counters.expired_entries == 9
 
     pool.talker().store(TOKENS, POINTS)
