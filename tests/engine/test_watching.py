@@ -110,4 +110,5 @@ def test_events_follow_what_the_pool_holds_under_the_engines_own_hashes(engines)
         seeds = itertools.count()
         wait_until(crowd_it_out, 120)
         # A hybrid's blocks are withdrawn with its resume points, before its six chunks have gone.
-        wait_until(lambda: crowd_it_out() and engine.metric("vllm:kvplug_evictions_total") >= 6)
+        assert crowd_it_out()
+        wait_until(lambda: engine.metric("vllm:kvplug_evictions_total") >= 6)

@@ -15,6 +15,7 @@ from vllm_kvplug.backoff import Backoff
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.queries import Fetch
 from vllm_kvplug.rpc.protocol import Commit, Reserve
+from vllm_kvplug.shm.slots import HEADER_BYTES
 from vllm_kvplug.storage import async_tier, load, writer
 from vllm_kvplug.storage.tier import RecordId
 
@@ -104,7 +105,9 @@ def test_a_bad_read_falls_to_the_next_tier_which_mends_the_first(pool_on, filled
     assert list(far.counts("get")) == list(near.counts("put")) == [id]
     assert not far.counts("put")
     assert near.stored[id] == far.stored[id]
-    assert near.stored.keys() == far.stored.keys()
+    # The others' headers hold the second in which each tier was filled.
+    ours, theirs = ({k: v[HEADER_BYTES:] for k, v in t.stored.items()} for t in (near, far))
+    assert ours == theirs
 
 
 def test_requests_for_the_same_entries_share_one_read(pool_on, filled):

@@ -81,7 +81,7 @@ class SimulatedExecutor(Executor):
         allocated, self._allocated = set(self._allocated), []
         copies = step.kv_cache_block_copies or ()
         # vLLM frees a copy's source as it builds the step, so the connector may take it as a spare.
-        spares = allocated & {source for source, _ in copies} - {target for _, target in copies}
+        spares = (allocated & {source for source, _ in copies}) - {target for _, target in copies}
         self.spares_that_were_sources += len(spares)
         self._poison(allocated - spares)
         for cache in self.model.caches if step.new_block_ids_to_zero else ():
