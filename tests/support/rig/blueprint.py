@@ -10,6 +10,20 @@ DRAFT_TOKENS = 3
 
 
 @dataclass(frozen=True)
+class Recurrence:
+    """A state of a real family, over all ranks. The model's config.json describes it."""
+
+    family: str
+    """One of "gdn", "kda" and "mamba2"."""
+    heads: int
+    groups: int
+    """Heads of q and k, which Mamba2 calls groups of B and C."""
+    head_dim: int
+    state_dim: int
+    kernel: int = 4
+
+
+@dataclass(frozen=True)
 class Layer:
     kind: str = "attention"
     """Or "mla", "window" or "state". With a `module`, also "local" for chunked local attention,
@@ -20,6 +34,8 @@ class Layer:
     window: int = 0
     state_shapes: tuple = ((3, 8), (4, 8), (4,))
     """On one rank. The first tensor has 16-bit elements."""
+    recurrence: Recurrence | None = None
+    """With one, vLLM works out the state's shapes, and the block grows until a state fits."""
     backend: str = "FlashAttentionBackend"
     """The name of its class."""
     draft: bool = False
@@ -37,6 +53,8 @@ STATE = Layer("state", backend="GDNAttentionBackend")
 WINDOW = Layer("window", window=40)
 OPAQUE = Layer(backend="AiterFlashAttentionBackend")
 """It can shuffle its pages, and calls itself FLASH_ATTN too."""
+CPU_BACKEND = "CPUAttentionBackend"
+"""It transposes its keys, and needs the layout LBHNC."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,8 @@ class Blueprint:
     """vLLM 0.35's default on a GPU: more blocks are reserved, and `blocks` are mapped later."""
     kv_dtype: str = "auto"
     state_dtype: str = "float32"
+    conv_layout: str = "SD"
+    """`VLLM_SSM_CONV_STATE_LAYOUT`, for layers with a `recurrence`."""
     checkpoint_alignment: int | None = None
     """Set where the state kernel can leave a checkpoint in the middle of a step."""
     tp: int = 1
@@ -89,6 +109,15 @@ class Blueprint:
     def has_states(self):
         return any(layer.kind == "state" for layer in self.layers)
 
+    @property
+    def recurrence(self):
+        return next((layer.recurrence for layer in self.layers if layer.recurrence), None)
+
+    def with_backend(self, backend):
+        """For all layers but states."""
+        layers = (x if x.kind == "state" else replace(x, backend=backend) for x in self.layers)
+        return replace(self, layers=tuple(layers))
+
 
 DENSE = Blueprint((ATTENTION, ATTENTION))
 WINDOWED = Blueprint((WINDOW, ATTENTION))
@@ -108,6 +137,25 @@ KIMI_K3 = Blueprint(
     args={"max_model_len": 81_920, "max_num_batched_tokens": 16_384},
     settings={"chunk_tokens": 1536},
 )
+
+
+def _hybrid(attention, *sizes):
+    state = replace(STATE, recurrence=Recurrence(*sizes))
+    return Blueprint((state, attention, state, state, attention, state))
+
+
+_WIDE = replace(ATTENTION, dim=16)
+GDN_HYBRID = _hybrid(_WIDE, "gdn", 8, 4, 8, 12).but(state_dtype="bfloat16")
+KDA_HYBRID = _hybrid(MLA, "kda", 8, 8, 8, 8)
+MAMBA2_HYBRID = _hybrid(_WIDE, "mamba2", 8, 4, 4, 12)
+ONE_GROUP_HYBRID = _hybrid(_WIDE, "mamba2", 8, 1, 4, 12, 3)
+"""Every TP rank has the same B and C."""
+
+_K3_STATE = replace(STATE, recurrence=Recurrence("kda", 96, 96, 128, 128))
+DESCRIBED_KIMI_K3 = KIMI_K3.but(
+    layers=(*[_K3_STATE] * 3, KIMI_K3.layers[-1]), block=128, settings={}, max_model_len=40_000
+)
+"""Its block grows to 1,536 tokens at TP8, and to 2,944 at TP4."""
 
 
 def tokens(count, seed=0):

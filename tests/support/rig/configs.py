@@ -1,8 +1,11 @@
 """A blueprint in vLLM's own terms: a checkpoint, an engine config and cache specs."""
 
+import contextlib
 import json
+import math
 import os
 from dataclasses import replace
+from unittest import mock
 
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"
@@ -12,8 +15,9 @@ import numpy as np
 import torch
 import vllm.config.vllm
 from safetensors.numpy import save_file
-from vllm import EngineArgs, ModelRegistry
+from vllm import EngineArgs, ModelRegistry, envs
 from vllm.config import KVTransferConfig
+from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.platforms import current_platform
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
@@ -51,6 +55,30 @@ def save_snapshot(root, weights, config_name, config):
     save_file({"weight": np.array([weights])}, folder / "model.safetensors")
     (folder / config_name).write_text(json.dumps(config))
     return folder
+
+
+@contextlib.contextmanager
+def conv_layout(layout):
+    """vLLM reads the variable once in a process, and here engines share one."""
+    name, forget = "VLLM_SSM_CONV_STATE_LAYOUT", mamba_utils.get_conv_state_layout.cache_clear
+    with mock.patch.dict(os.environ, {name: layout}), mock.patch.object(envs, name, layout):
+        forget()
+        try:
+            yield
+        finally:
+            forget()
+
+
+def with_block_for_a_state(blueprint):
+    """As vLLM does, take the first multiple of the block whose attention page holds a state."""
+    if not blueprint.recurrence:
+        return blueprint
+    conv, ssm = map(math.prod, _recurrence_shapes(blueprint))
+    state_bytes = 2 * conv + getattr(torch, blueprint.state_dtype).itemsize * ssm
+    attention = next(layer for layer in blueprint.layers if layer.kind != "state")
+    spec = specs.MLAAttentionSpec if attention.kind == "mla" else specs.AttentionSpec
+    page_bytes = spec(**_attention_fields(blueprint, attention)).page_size_bytes
+    return replace(blueprint, block=blueprint.block * math.ceil(state_bytes / page_bytes))
 
 
 def engine_config(blueprint, root, executor_class, settings):
@@ -148,10 +176,11 @@ def _state_spec(blueprint, config, layer):
     padded_to = [x for x in blueprint.layers if x.kind != "state" and not x.module]
     others = [layer_spec(blueprint, config, x) for x in padded_to]
     pages = [getattr(other, "spec", other).page_size_bytes for other in others]
-    more_dtypes = [getattr(torch, blueprint.state_dtype)] * (len(layer.state_shapes) - 1)
+    shapes = _recurrence_shapes(blueprint) if layer.recurrence else layer.state_shapes
+    more_dtypes = [getattr(torch, blueprint.state_dtype)] * (len(shapes) - 1)
     fields = {
         "block_size": config.cache_config.mamba_block_size,
-        "shapes": layer.state_shapes,
+        "shapes": shapes,
         "dtypes": (torch.bfloat16, *more_dtypes),
         "page_size_padded": max(pages, default=None),
     }
@@ -168,8 +197,19 @@ def _state_spec(blueprint, config, layer):
     )
 
 
+def _recurrence_shapes(blueprint):
+    state, shapes = blueprint.recurrence, mamba_utils.MambaStateShapeCalculator
+    tp, heads, groups, dim = blueprint.tp, state.heads, state.groups, state.head_dim
+    conv = state.kernel, DRAFT_TOKENS if blueprint.speculation else 0
+    if state.family == "gdn":
+        return shapes.gated_delta_net_state_shape(tp, groups, heads, state.state_dim, dim, *conv)
+    if state.family == "kda":
+        return shapes.kda_state_shape(tp, heads, dim, groups, state.state_dim, *conv)
+    return shapes.mamba2_state_shape(tp, heads * dim, groups, heads, dim, state.state_dim, *conv)
+
+
 def _hf_config(blueprint):
-    return {
+    plain = {
         "architectures": ["MiMoForCausalLM"],  # A family that has MTP layers.
         "model_type": "qwen2",
         "dtype": "bfloat16",
@@ -180,6 +220,50 @@ def _hf_config(blueprint):
         "num_key_value_heads": max(layer.heads for layer in blueprint.layers),
         "num_nextn_predict_layers": DRAFT_TOKENS if blueprint.speculation == "multi-mtp" else 1,
         "max_position_embeddings": 1 << 18,
+    }
+    return plain | _hybrid_config(blueprint) if blueprint.recurrence else plain
+
+
+def _hybrid_config(blueprint):
+    """In the terms of Qwen3-Next, Kimi-Linear or Nemotron-H."""
+    state, is_state = blueprint.recurrence, [layer.kind == "state" for layer in blueprint.layers]
+    attention = blueprint.layers[is_state.index(False)]
+    if state.family == "gdn":
+        return {
+            "model_type": "qwen3_next",
+            "layer_types": ["linear_attention" if x else "full_attention" for x in is_state],
+            "num_key_value_heads": attention.heads,
+            "head_dim": attention.dim,
+            "linear_num_value_heads": state.heads,
+            "linear_num_key_heads": state.groups,
+            "linear_value_head_dim": state.head_dim,
+            "linear_key_head_dim": state.state_dim,
+            "linear_conv_kernel_dim": state.kernel,
+        }
+    if state.family == "kda":
+        return {
+            "model_type": "kimi_linear",
+            "num_key_value_heads": 8,
+            "kv_lora_rank": attention.dim * 3 // 4,
+            "qk_rope_head_dim": attention.dim // 4,
+            "linear_attn_config": {
+                "kda_layers": [number for number, x in enumerate(is_state, 1) if x],
+                "full_attn_layers": [number for number, x in enumerate(is_state, 1) if not x],
+                "num_heads": state.heads,
+                "head_dim": state.head_dim,
+                "short_conv_kernel_size": state.kernel,
+            },
+        }
+    return {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "".join("M" if x else "*" for x in is_state),
+        "num_key_value_heads": attention.heads,
+        "head_dim": attention.dim,
+        "mamba_num_heads": state.heads,
+        "n_groups": state.groups,
+        "mamba_head_dim": state.head_dim,
+        "ssm_state_size": state.state_dim,
+        "conv_kernel": state.kernel,
     }
 
 

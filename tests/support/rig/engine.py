@@ -63,10 +63,13 @@ class Engine:
         sockets = [pool.socket for pool in pools]
         settings = {"socket": str(sockets[0]), "autostart": False}
         settings |= {"pool_timeout": 60, "lookup_timeout": 60} | blueprint.settings
-        members = {"blueprint": blueprint, "sockets": sockets}
-        executor = type("Executor", (SimulatedExecutor,), members)
-        self.config = configs.engine_config(blueprint, Path(self._folder.name), executor, settings)
-        self.core = EngineCore(self.config, executor, True)
+        with configs.conv_layout(blueprint.conv_layout):
+            self.blueprint = blueprint = configs.with_block_for_a_state(blueprint)
+            members = {"blueprint": blueprint, "sockets": sockets}
+            executor = type("Executor", (SimulatedExecutor,), members)
+            root = Path(self._folder.name)
+            self.config = configs.engine_config(blueprint, root, executor, settings)
+            self.core = EngineCore(self.config, executor, True)
         self.scheduler, self.executor = self.core.scheduler, self.core.model_executor
         self.executor.attach(self.scheduler)
         self.model = self.executor.model

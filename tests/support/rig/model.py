@@ -10,6 +10,8 @@ from tests.support.rig.caches import JUNK
 
 _SPARE_TOKENS = 16
 """Steps in flight and drafts run past a request's end."""
+_CONV_TOKENS = 8
+"""No conv window is longer."""
 
 
 class Script:
@@ -116,17 +118,18 @@ class Model:
         before = (start - 1) // size if run.state_column is None else run.state_column
         column, sure = (stop - 1) // size, stop - drafts
         boundary = (sure + accepted) // size * size
+        recent = np.concatenate([digests[:start][-_CONV_TOKENS:], written])
+        candidates = written[sure - 1 - start :]
         for cache in self._states:
             table = run.tables[cache.group]
             if start:
-                cache.check_state(table[before:], run.accepted, digests[start - 1], start)
-            candidates = written[sure - 1 - start :]
-            cache.write_conv(table[column], candidates)
+                cache.check_state(table[before:], run.accepted, digests[:start], start)
+            cache.write_conv(table[column], recent, len(candidates))
             for index, digest in enumerate(candidates):
                 cache.write_temporal(table[column + index], digest)
             if checkpoint:
-                cache.write_state(table[column - 1], digests[checkpoint - 1])
+                cache.write_state(table[column - 1], digests[:checkpoint])
             if drafts and boundary >= sure:
-                cache.write_state(table[boundary // size - 1], digests[boundary - 1])
+                cache.write_state(table[boundary // size - 1], digests[:boundary])
         # A step that ends on the boundary has just moved its state to offset 0 of its own column.
         run.state_column, run.accepted = column, 0 if boundary == (column + 1) * size else accepted

@@ -14,9 +14,11 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector, KVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from tests.support.rig import configs, extensible
+from tests.support.rig.blueprint import CPU_BACKEND
 from tests.support.rig.bound_caches import Binder
-from tests.support.rig.caches import POISON, LayerCache
+from tests.support.rig.caches import POISON, LayerCache, TransposedKeysCache, keys_and_values
 from tests.support.rig.copier import GatedCopier
+from tests.support.rig.states import StateCache
 from tests.support.vllm_layers import cache_specs
 
 _CPU = torch.device("cpu")
@@ -97,7 +99,9 @@ class Worker:
         else:
             views = allocate_kv_cache(cache_config, _CPU, layout, kernel_blocks)
         self.caches = [
-            LayerCache(blueprint, i, group_of[n], self._tp_rank, views[n], cache_config.num_blocks)
+            _cache_class(blueprint.all_layers[i])(
+                blueprint, i, group_of[n], self._tp_rank, views[n], cache_config.num_blocks
+            )
             for n, i in self._layers.items()
             if n not in self._built
         ]
@@ -147,5 +151,21 @@ def _own_copy(config, *parts):
     return config
 
 
+def _cache_class(layer):
+    if layer.recurrence:
+        return StateCache
+    return TransposedKeysCache if layer.backend == CPU_BACKEND else LayerCache
+
+
 def _module(layer):
-    return SimpleNamespace(get_attn_backend=lambda: type(layer.backend, (), {}))
+    module = SimpleNamespace(get_attn_backend=lambda: type(layer.backend, (), {}))
+    if layer.backend == CPU_BACKEND:  # The connector probes its writer.
+        module.dtype = torch.bfloat16
+        module.impl = SimpleNamespace(do_kv_cache_update=_write_transposed_keys)
+    return module
+
+
+def _write_transposed_keys(module, keys, values, cache, slots):
+    pages, rows = slots // cache.shape[2], slots % cache.shape[2]
+    for half, written in zip(keys_and_values(cache), (keys, values), strict=True):
+        half[pages, :, rows] = written
