@@ -31,14 +31,18 @@ FLAGS = f"""
     --grammar-backend none --skip-server-warmup --sleep-on-idle
     --page-size 16 --max-total-tokens {CACHE_TOKENS} --max-running-requests 4 --enable-cache-report
 """.split()
+_STATES = ["--max-mamba-cache-size", "32", "--mamba-track-interval", "64"]
 FAMILIES = {
     "dense": ({}, []),
     "window": ({"PLAIN_CPU_FAMILY": "window"}, []),
     "mla": ({"PLAIN_CPU_FAMILY": "mla"}, []),
     "small-gdn": (
         {"PLAIN_CPU_FAMILY": "gdn", "SGLANG_MAMBA_CONV_DTYPE": "float16"},
-        ["--dtype", "float16", "--max-mamba-cache-size", "32", "--mamba-track-interval", "64"],
+        ["--dtype", "float16", *_STATES],
     ),
+    **dict.fromkeys(["llama", "qwen2", "qwen3"], ({}, [])),
+    "gemma3_text": ({"PLAIN_CPU_FAMILY": "window"}, []),
+    **dict.fromkeys(["qwen3_next", "qwen3_5_text"], ({"PLAIN_CPU_FAMILY": "gdn"}, _STATES)),
 }
 """The environment and flags with which each of `tiny_models` runs."""
 

@@ -1,5 +1,6 @@
 """Tiny seeded models of each family. No trained hybrid is small enough for a test."""
 
+import copy
 import time
 from pathlib import Path
 
@@ -130,16 +131,60 @@ FAMILIES = {
 _MTP = {"mlp_only_layers": [1, 2], "num_nextn_predict_layers": 1}
 FAMILIES["gdn-mtp"] = "Qwen3NextConfig", FAMILIES["gdn"][1] | _MTP
 
+# Both engines serve these, named by their model type. Each has its published models' RoPE.
+_SHALLOW = {"num_hidden_layers": 2, "head_dim": 64}
+_MILLION = {"rope_type": "default", "rope_theta": 1e6}
+_HYBRID = FAMILIES["small-gdn"][1] | {
+    "head_dim": 64,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,  # The least that vLLM's CPU kernel takes.
+    "linear_value_head_dim": 64,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 256,  # So that it scales what a short prompt rotates.
+}
+FAMILIES |= {
+    "llama": ("LlamaConfig", _SHALLOW | {"rope_parameters": LLAMA3_ROPE}),
+    "qwen2": ("Qwen2Config", _SHALLOW | {"rope_parameters": _MILLION}),
+    "qwen3": ("Qwen3Config", _SHALLOW | {"rope_parameters": _MILLION}),
+    "gemma3_text": (
+        "Gemma3TextConfig",
+        FAMILIES["window"][1]
+        | {
+            "sliding_window": 128,
+            "tie_word_embeddings": True,  # SGLang never loads this model's own head.
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            },
+        },
+    ),
+    "qwen3_next": ("Qwen3NextConfig", _HYBRID | _EXPERTS),
+    "qwen3_5_text": ("Qwen3_5TextConfig", _HYBRID),
+}
 
-def tiny_config(family):
+
+def tiny_config(family, **changes):
     import transformers
 
     class_name, fields = FAMILIES[family]
-    return getattr(transformers, class_name)(**SHAPE | fields)
+    return getattr(transformers, class_name)(**copy.deepcopy(SHAPE | fields | changes))
 
 
-def build_tiny_model(family, folder, seed=0, avoid_amx=False):
-    """Save the model into `folder`, over whatever is there.
+def build_tiny_model(family, folder, seed=0, avoid_amx=False, **changes):
+    """Save the model into `folder`, over whatever is there. `changes` go into its config.
 
     A plain `vllm serve` needs `avoid_amx`: where the CPU has AMX, vLLM packs the usual head sizes
     into tiles, which kvplug cannot split. A `ForkedVllm` does not use AMX.
@@ -149,7 +194,8 @@ def build_tiny_model(family, folder, seed=0, avoid_amx=False):
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
-    config, is_gdn = tiny_config(family), family in ("gdn", "gdn-mtp", "light-gdn")
+    config = tiny_config(family, **changes)
+    is_gdn = family in ("gdn", "gdn-mtp", "light-gdn", "qwen3_next", "qwen3_5_text")
     if avoid_amx and torch.cpu._is_amx_tile_supported():
         config.head_dim = 80
         # vLLM's CPU kernel for RoPE crashes unless it rotates a multiple of 16 dimensions.

@@ -11,11 +11,14 @@ from sglang.kernels.ops.mamba import causal_conv1d_triton
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 
+from plain_cpu import bfloat16
+
 
 def apply():
     _do_without_a_device()
     _keep_masks_boolean()
     _bind_math_late()
+    bfloat16.apply()
     chunk_delta_h.range = lambda *bounds: map(_Counter, range(*bounds))
 
 
