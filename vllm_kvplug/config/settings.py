@@ -60,6 +60,8 @@ class Settings(Struct, frozen=True):
     """How long after it was computed an entry may be served, in seconds."""
     gpu_copy: Annotated[parsers.GpuCopy, parsers.gpu_copy] = "auto"
     """Forces one way to copy between a GPU and the pool."""
+    portable: Annotated[bool, parsers.boolean] = True
+    """Whether to share with deployments of other parallel sizes, backends, versions and engines."""
 
     @classmethod
     def parse(cls, mapping: Mapping[str, object] | None = None) -> Self:

@@ -12,10 +12,12 @@ from typing import Any, Self
 
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.connector.identity import namespace_of
+from vllm_kvplug.connector.portable import RankTiles, advertise
 from vllm_kvplug.errors import GeometryError
-from vllm_kvplug.prefix.entries import Scope
-from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.entries import Advert, Scope
+from vllm_kvplug.prefix.keys import Key, derive_key
 from vllm_kvplug.prefix.shards import Schema, Shard
+from vllm_kvplug.prefix.tiling import Keying
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.kinds import Group
 from vllm_kvplug.shm.slots import slot_bytes
@@ -34,6 +36,8 @@ class WorkerInfo:
     shards: tuple[Shard, ...]
     pool_bytes: int | None = None
     """The size of its pool, if known."""
+    tiles: RankTiles | str = "its tiles are unknown"
+    """Or the reason that it has none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +52,19 @@ class Deployment:
     """The first rank on each host. It sends that pool's lookups, and counts its hits."""
     capacity_tokens: int
     """The deepest position that every pool has room for, with its resume point."""
+    advert: tuple[Key, Advert] | None
+    """With the key of its model's directory. None if it shares only with identical deployments."""
 
     @classmethod
-    def of(cls, geometry: Geometry, workers: Collection[WorkerInfo], model_name: str) -> Self:
+    def of(
+        cls,
+        geometry: Geometry,
+        workers: Collection[WorkerInfo],
+        model_name: str,
+        keying: Keying | None,
+    ) -> Self:
+        """With no `keying`, its keys differ even from those of an identical deployment that has
+        one, since that may have computed its entries on top of converted ones."""
         schema = Schema.of(geometry, (shard for worker in workers for shard in worker.shards))
         hosts = {worker.host: [w for w in workers if w.host == worker.host] for worker in workers}
         scopes = {
@@ -61,7 +75,12 @@ class Deployment:
         first_ranks = frozenset(min(w.rank for w in members) for members in hosts.values())
         capacity = min(_capacity_tokens(schema, scopes[w.host], w.pool_bytes) for w in workers)
         is_private = any(worker.model_key is None for worker in workers)
-        return cls(schema, namespace, is_private, scopes, first_ranks, capacity)
+        advert = None
+        if keying is None:
+            namespace = derive_key(namespace.hex(), "not portable")
+        elif not is_private:
+            advert = advertise(schema, namespace, model_name, [w.tiles for w in workers], keying)
+        return cls(schema, namespace, is_private, scopes, first_ranks, capacity, advert)
 
     def log(self) -> None:
         logger.info("kvplug geometry: chunks of %d tokens", self.schema.geometry.chunk_tokens)

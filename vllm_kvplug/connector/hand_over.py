@@ -5,16 +5,18 @@ prefill returns in that field goes to decode unchanged. Clients can set it too, 
 and decode derives every key that it waits for from its own prompt.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 import msgspec
 
+from vllm_kvplug.connector.siblings import ChainOf, Siblings
+from vllm_kvplug.prefix import across
 from vllm_kvplug.prefix.entries import Point, PointKind
 from vllm_kvplug.prefix.keys import KEY_BYTES, Chain, Key
 from vllm_kvplug.prefix.lookup import Lookup
-from vllm_kvplug.prefix.queries import Fetch, Fetched
+from vllm_kvplug.prefix.queries import OWN, Fetch
 from vllm_kvplug.prefix.shards import Schema
 from vllm_kvplug.rpc.protocol import HAND_OVER_LEASE_S
 
@@ -69,13 +71,58 @@ class HandOver:
     def receipt(self) -> Receipt:
         return Receipt(self.position, self.lease_key.hex())
 
-    def before(self, lookup: Lookup) -> Lookup:
-        """Wait for the entries, and then run `lookup`, which finds them or else the next best."""
+    @property
+    def fetch(self) -> Fetch:
         # Decode hosts should not prefill, so the load need not beat recomputing.
-        fetch = Fetch(self.chain, self.point, recompute_s=HAND_OVER_LEASE_S, is_expected=True)
-        answers: Sequence[Fetched] = yield fetch
+        return Fetch(self.chain, self.point, recompute_s=HAND_OVER_LEASE_S, is_expected=True)
+
+
+@dataclass(eq=False, slots=True)
+class Incoming:
+    """What a decode engine waits for, under its own keys or under a sibling's."""
+
+    position: int
+    receipt: Receipt | None
+    """None from a router that calls both engines at once."""
+    own: HandOver | None
+    """None if the receipt names other keys than ours."""
+    is_readable: bool = False
+    """Whether there were keys to wait for."""
+    arrived_key: Key | None = None
+
+    def before(self, lookup: Lookup, siblings: Siblings | None, chain_of: ChainOf) -> Lookup:
+        """Wait for the entries, and then run `lookup`, which finds them or else the next best."""
+        awaited, tier = {OWN: self.own} if self.own else {}, None
+        if siblings and not (self.own and self.receipt):
+            yield from siblings.catch_up()
+            if not (awaited := awaited | self._of_siblings(siblings, chain_of)):
+                yield from siblings.refresh(must_sync=True)  # Prefill may have only just started.
+                awaited = self._of_siblings(siblings, chain_of)
+        self.is_readable = bool(awaited)
+        fetches = {name: hand_over.fetch for name, hand_over in awaited.items()}
+        for name, hosts in ((yield from across.ask(fetches)) if fetches else {}).items():
+            tier = next((host.tier for host in hosts if host.tier), tier)
+            its = awaited[name]
+            if all(
+                h.point_resident if its.point else h.resident_chunks == len(its.chain) - 1
+                for h in hosts
+            ):
+                self.arrived_key = its.lease_key
         hit = yield from lookup
-        return replace(hit, tier=next((each.tier for each in answers if each.tier), hit.tier))
+        return replace(hit, tier=tier or hit.tier)
+
+    def _of_siblings(self, siblings: Siblings, chain_of: ChainOf) -> dict[Key, HandOver]:
+        found = {}
+        for sibling, chain in siblings.chains(chain_of):
+            # SGLang leaves no hand-overs.
+            is_possible = (
+                not sibling.tiling.keying.page_tokens and self.position <= chain.last_position
+            )
+            if is_possible and sibling.can_resume_at(self.position):
+                hand_over = HandOver.at(sibling.schema, chain, self.position)
+                if self.receipt in (None, hand_over.receipt):
+                    found[sibling.advert.namespace] = hand_over
+        return found
 
 
 def is_for_remote_decode(kv_transfer_params: object) -> bool:

@@ -8,6 +8,7 @@ from vllm_kvplug.prefix.entries import Point, PointKind
 from vllm_kvplug.prefix.keys import Chain, Key
 from vllm_kvplug.prefix.owner import ANYONE, Owner
 from vllm_kvplug.prefix.shards import Schema
+from vllm_kvplug.prefix.siblings import SiblingEntries
 from vllm_kvplug.projection.geometry import Geometry
 from vllm_kvplug.projection.regions import NULL_BLOCK
 
@@ -75,6 +76,8 @@ class LoadJob:
     point: Point | None
     tokens: range
     tables: Tables
+    sibling: SiblingEntries | None = None
+    """If set, it has all that lies past the chunks of `chain`, and there is no `point`."""
 
     def is_complete(self, geometry: Geometry) -> bool:
         """Whether the entries hold all that continuing after `tokens` needs."""

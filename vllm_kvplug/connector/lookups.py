@@ -6,21 +6,24 @@ does the polling for it.
 
 import threading
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from msgspec.structs import replace
 
-from vllm_kvplug.connector.hand_over import HandOver
+from vllm_kvplug.connector.hand_over import Incoming
 from vllm_kvplug.connector.points import PointChooser
 from vllm_kvplug.connector.pools import EnginePools
 from vllm_kvplug.connector.prefill_rate import PrefillRate
+from vllm_kvplug.connector.siblings import ChainOf, Siblings
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.keys import Chain
-from vllm_kvplug.prefix.lookup import Hit, SharedChunk, look_up
+from vllm_kvplug.prefix.lookup import Hit, Search, SharedChunk, look_up
 from vllm_kvplug.prefix.planner import Prompt
-from vllm_kvplug.prefix.queries import Fetch, Query, TierQuery
+from vllm_kvplug.prefix.queries import Across, Announce, Answers, Fetch, Query, TierQuery
 from vllm_kvplug.prefix.shards import Schema
 from vllm_kvplug.rpc.protocol import Retain, Served
 
@@ -41,6 +44,15 @@ class SchedulerContext:
     points: PointChooser
     pools: EnginePools
     prefill_rate: PrefillRate = field(default_factory=PrefillRate)
+    siblings: Siblings | None = None
+
+    @property
+    def sibling_grid_tokens(self) -> int:
+        return self.siblings.grid_tokens if self.siblings else 1
+
+
+def no_chain(_: object) -> None:
+    """The `ChainOf` of a request that shares nothing with other deployments."""
 
 
 @dataclass(eq=False)
@@ -57,19 +69,24 @@ class PendingLookup:
     limit: int
     asks_tiers: bool = True
     shared_chunk: SharedChunk | None = None
-    incoming: HandOver | None = None
+    incoming: Incoming | None = None
     """Entries to wait for first, which a prefill engine may still be storing."""
+    chain_of: ChainOf = no_chain
 
     def __post_init__(self) -> None:
         self.hit: Hit | None = None
         self.failed = False
         self.started_at = time.monotonic()
         costs = self.context.prefill_rate.costs if self.asks_tiers else None
-        self._queries = look_up(
-            self.chain, self.context.schema, self.local_tokens, self.limit, costs, self.shared_chunk
-        )
-        if self.incoming and self.local_tokens < self.incoming.position <= self.limit:
-            self._queries = self.incoming.before(self._queries)
+        searched = self.chain, self.context.schema, self.local_tokens, self.limit
+        wanted, siblings = range(self.local_tokens + 1, self.limit + 1), self.context.siblings
+        if siblings:
+            own = Search(*searched)
+            self._queries = siblings.look_up(own, self.chain_of, wanted, costs, self.shared_chunk)
+        else:
+            self._queries = look_up(*searched, costs, self.shared_chunk)
+        if self.incoming and self.incoming.position in wanted:
+            self._queries = self.incoming.before(self._queries, siblings, self.chain_of)
         self._query: Query
         self._query_id: int | None = None
         self._left_s = self.context.pools.timeout_s
@@ -97,27 +114,42 @@ class PendingLookup:
         while answered := self.context.pools.poll(self._query_id):
             replies, waited_s = answered
             self._left_s -= waited_s
-            query = self._query
-            # Extend the deadline for a load that is on course to beat recomputing.
-            if isinstance(query, Fetch) and any(reply.is_arriving for reply in replies):
-                recompute_s = query.recompute_s - max(waited_s, query.wait_s)
-                if recompute_s > 0 and query.wait_s:
-                    self._left_s = self.context.pools.timeout_s
-                    self._query_id = self._ask(replace(query, recompute_s=recompute_s))
-                    continue
-            self._query_id = self._ask(self._queries.send(replies))
+            if again := self._extended(replies, waited_s):
+                self._left_s = self.context.pools.timeout_s
+            self._query_id = self._ask(again or self._queries.send(replies))
+
+    def _extended(self, replies: list[Any], waited_s: float) -> Query | None:
+        """The same fetch again, if its load is on course to beat recomputing."""
+        query = self._query
+        fetches = query.queries if isinstance(query, Across) else [query]
+        if not isinstance(fetch := fetches[0], Fetch) or not fetch.wait_s:
+            return None
+        answers: Iterable[Any] = (
+            a for r in replies for a in (r.answers if isinstance(r, Answers) else [r])
+        )
+        recompute_s = fetch.recompute_s - max(waited_s, fetch.wait_s)
+        if recompute_s <= 0 or not any(answer.is_arriving for answer in answers):
+            return None
+        again = [replace(each, recompute_s=recompute_s) for each in fetches]
+        return replace(query, queries=again) if isinstance(query, Across) else again[0]
 
     def _ask(self, query: Query) -> int:
+        self._query = self._timed(query)
+        return self.context.pools.ask(self._query, self._left_s)
+
+    def _timed(self, query: Any) -> Any:
+        """The query with its share of the time that is left."""
         pools = self.context.pools
-        reply_s = pools.timeout_s * (1 - TIER_SHARE)
-        wait_s = max(self._left_s - reply_s, 0)
+        wait_s = max(self._left_s - pools.timeout_s * (1 - TIER_SHARE), 0)
+        if isinstance(query, Across):
+            queries = list(map(self._timed, query.queries))
+            return Across(query.namespaces, queries, max(getattr(q, "wait_s", 0) for q in queries))
         if isinstance(query, Fetch):
             recompute_s = query.recompute_s * pools.may_extend
-            query = replace(query, wait_s=wait_s, recompute_s=recompute_s, tenant=self.chain.tenant)
-        elif isinstance(query, TierQuery):
-            query = replace(query, wait_s=wait_s * SEARCH_SHARE)
-        self._query = query
-        return pools.ask(query, self._left_s)
+            return replace(query, wait_s=wait_s, recompute_s=recompute_s, tenant=self.chain.tenant)
+        if isinstance(query, TierQuery) or (isinstance(query, Announce) and self.asks_tiers):
+            return replace(query, wait_s=wait_s * SEARCH_SHARE)
+        return query
 
 
 def retain_hit(chain: Chain, position: int, hit: Hit | None, pin_s: float) -> Retain:
@@ -126,7 +158,7 @@ def retain_hit(chain: Chain, position: int, hit: Hit | None, pin_s: float) -> Re
     return Retain(chain.keys(min(position, chain.last_position)), points, pin_s)
 
 
-_Notice = Served | Retain
+_Notice = Served | Retain | Announce
 
 
 class LookupThread:

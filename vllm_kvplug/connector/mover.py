@@ -10,14 +10,16 @@ from vllm_kvplug.client.pool import PoolClient
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.connector.job_queue import JobQueue, Slices
 from vllm_kvplug.connector.jobs import JobResult, LoadJob, StoreJob, Tables
+from vllm_kvplug.connector.sibling_loads import SiblingLoader
 from vllm_kvplug.errors import GeometryError, PoolError
 from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.shards import Schema, Shard
+from vllm_kvplug.prefix.siblings import SiblingEntries
 from vllm_kvplug.projection.regions import Projector, Region
 from vllm_kvplug.rpc.protocol import NO_LEASE, Commit, Granted, Pin, Release, Reserve, Retain
 from vllm_kvplug.shm.slots import Slot
 from vllm_kvplug.transfer.block_records import resolve
-from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages
+from vllm_kvplug.transfer.copier import Blank, Copier, Copy, Pages, TiledPages
 from vllm_kvplug.transfer.plain import copy_page
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,10 @@ copier gets larger slices, since PCIe is idle while a slice is planned."""
 MAX_QUEUED_SHARE, SLOW_STORE_S = 0.25, 1.0
 """Queued stores keep the engine's blocks. Once a store has taken this long, the queue is cut back
 to this share of the engine's cache."""
+
+
+class _Evicted(PoolError):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +58,13 @@ class Mover:
         shards: Sequence[tuple[Shard, Pages]],
         copier: Copier,
         counts_hits: bool = True,
+        tiled: Sequence[TiledPages] = (),
     ) -> None:
-        """All ranks on a host run the same loads, so only the first of them `counts_hits`."""
+        """All ranks on a host run the same loads, so only the first of them `counts_hits`.
+
+        `tiled` has the same shards, if they can be filled from a sibling's entries.
+        """
+        self.sibling_loader = SiblingLoader(tiled, copier)
         self._counts_hits = counts_hits
         self._geometry = schema.geometry
         self._copier = copier
@@ -143,20 +154,58 @@ class Mover:
 
     def _load(self, client: PoolClient, job: LoadJob, after: object) -> Slices:
         self._check_groups(job.tables)
-        if not job.is_complete(self._geometry):
+        if not (job.sibling or job.is_complete(self._geometry)):
             raise GeometryError(f"what was found cannot restore {job.tokens.stop:,} tokens")
         blanks = [
             Blank(s.pages, s.projector.rest_of_block(job.tables[s.group_index], job.tokens.stop))
             for s in self._shards.values()
         ]
+        if job.sibling:
+            return (yield from self._convert(client, job, job.sibling, blanks, after))
+        return (yield from self._read(client, job, blanks, after, self._counts_hits))
 
+    def _convert(
+        self,
+        client: PoolClient,
+        job: LoadJob,
+        sibling: SiblingEntries,
+        blanks: list[Blank],
+        after: object,
+    ) -> Slices:
+        """Our own chunks are a plain copy, so the sibling supplies only what lies past them."""
+        geometry, (start, stop) = self._geometry, (job.tokens.start, job.tokens.stop)
+        plain, size_bytes = range(start, min((len(job.chain) - 1) * geometry.chunk_tokens, stop)), 0
+        if plain:
+            try:
+                size_bytes = yield from self._read(client, replace(job, tokens=plain), [], after)
+            except _Evicted:
+                plain = range(start)
+        firsts = (
+            plain.stop if group.in_chunks else geometry.point_span(group, stop).start
+            for group in geometry.groups
+        )
+        tokens = [range(max(first, start), stop) for first in firsts]
+        size_bytes += yield from self.sibling_loader.load(
+            client, sibling, job.tables, tokens, after, self._counts_hits
+        )
+        self._copier.load(client.memory, [], blanks, after)
+        return size_bytes
+
+    def _read(
+        self,
+        client: PoolClient,
+        job: LoadJob,
+        blanks: list[Blank],
+        after: object,
+        counts_hit: bool = False,
+    ) -> Slices:
         skip_chunks = job.tokens.start // self._geometry.chunk_tokens
         regions = self._chunk_regions(job.tables, skip_chunks, len(job.chain) - 1, job.tokens)
         point_key = job.point.key if job.point else None
         parts = list(self._shards)
-        granted = client.call(Pin(job.chain, skip_chunks, point_key, parts, self._counts_hits))
+        granted = client.call(Pin(job.chain, skip_chunks, point_key, parts, counts_hit))
         if not isinstance(granted, Granted):
-            raise PoolError("the entries were evicted after the lookup")
+            raise _Evicted("the entries were evicted after the lookup")
         try:
             self._check_nothing_is_missing(job, skip_chunks, granted)
             copies = self._chunk_copies(granted.chunks, regions, skip_chunks)

@@ -21,5 +21,5 @@ def explain(
         cause = MissCause.NO_RESUME_POINT if matched > resumed else MissCause.NOT_STORED
     tier = kind = None
     if loaded_tokens:
-        tier, kind = hit.tier or "pool", str(hit.point.kind) if hit.point else CHUNK_HIT
+        tier, kind = hit.tier or "pool", str(hit.kind or CHUNK_HIT)
     return Outcome(prompt_tokens, matched, engine_tokens, resumed, tier, kind, cause)

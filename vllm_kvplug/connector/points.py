@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
@@ -21,8 +22,11 @@ class PointChooser:
     def __init__(self, planner: Planner, on_skip: Callable[[PointKind], None] | None = None):
         self.planner, self.sampler, self._on_skip = planner, KindSampler(), on_skip
 
-    def in_prompt(self, prompt: Prompt, hit: Hit, local_tokens: int = 0) -> Points:
-        planned = self.planner.plan(prompt, hit, local_tokens)
+    def in_prompt(
+        self, prompt: Prompt, hit: Hit, local_tokens: int = 0, sibling_grid_tokens: int = 1
+    ) -> Points:
+        planner = replace(self.planner, sibling_grid_tokens=sibling_grid_tokens)
+        planned = planner.plan(prompt, hit, local_tokens)
         return {position: kind for position, kind in planned.items() if self._admits(kind)}
 
     def wants_end(self, position: int) -> bool:

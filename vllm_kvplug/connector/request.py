@@ -11,16 +11,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from vllm_kvplug.connector.hand_over import HandOver
+from vllm_kvplug.connector.hand_over import HandOver, Incoming
 from vllm_kvplug.connector.jobs import LoadJob, Snapshot, StoreJob, Tables
-from vllm_kvplug.connector.lookups import PendingLookup, SchedulerContext, retain_hit
+from vllm_kvplug.connector.lookups import PendingLookup, SchedulerContext, no_chain, retain_hit
 from vllm_kvplug.connector.outcomes import explain
 from vllm_kvplug.connector.points import Points
+from vllm_kvplug.connector.siblings import ChainOf
 from vllm_kvplug.prefix.keys import Chain, Key
 from vllm_kvplug.prefix.lookup import Hit, SharedChunk
 from vllm_kvplug.prefix.outcome import MissCause, Outcome
 from vllm_kvplug.prefix.owner import Owner
 from vllm_kvplug.prefix.planner import Prompt
+from vllm_kvplug.prefix.queries import OWN
 from vllm_kvplug.prefix.requested import RequestOptions
 from vllm_kvplug.rpc.protocol import Pin
 
@@ -58,6 +60,7 @@ class RequestState:
         self.hit: Hit | None = None
         """The result of the latest lookup that has ended."""
         self.shared_chunk: SharedChunk | None = None
+        self.chain_of: ChainOf = no_chain
         self.local_tokens = 0
         """The hit in the engine's own prefix cache."""
         self.lookup_seconds, self.lookup_failed = 0.0, False
@@ -73,7 +76,7 @@ class RequestState:
         """Known from the first prefill step."""
         self._failed_hit: Hit | None = None
         self._tier_hit = Hit()
-        self.incoming: HandOver | None = None
+        self.incoming: Incoming | None = None
         """What a prefill engine leaves for this request."""
         self.outgoing: HandOver | None = None
         """What this request has yet to leave for a decode engine."""
@@ -111,7 +114,8 @@ class RequestState:
         if hit.point and not self.incoming:
             self.context.points.sampler.record_hit(hit.point.kind, hit.point.key)
         hit = replace(hit, matched_tokens=max(hit.matched_tokens, shared_tokens))
-        points = self.context.points.in_prompt(self.prompt, hit, self.local_tokens)
+        grid_tokens = self.context.sibling_grid_tokens
+        points = self.context.points.in_prompt(self.prompt, hit, self.local_tokens, grid_tokens)
         self.wanted_points = {
             at: kind for at, kind in points.items() if at <= self.options.store_tokens
         }
@@ -122,15 +126,19 @@ class RequestState:
     def pin_while_waiting(self) -> None:
         """If the request got no blocks in this step, keep the pools from evicting its hit."""
         if self.status is RequestStatus.WAITING_FOR_BLOCKS and self.hit and self._pin_id is None:
-            chain, point = self._hit_chain(self.hit), self.hit.point
-            pin = Pin(chain, len(chain), point.key if point else None, parts=[], counts=False)
+            chain, point, whose = self._hit_chain(self.hit), self.hit.point, OWN
+            if sibling := self.hit.sibling:
+                chain, point, whose = sibling.chain, sibling.point, sibling.advert.namespace
+            pin = Pin(
+                chain, len(chain), point.key if point else None, [], counts=False, namespace=whose
+            )
             self._pin_id = self.context.pools.ask(pin)
 
     def start_load(self, hit: Hit, tokens: int, tables: Tables) -> LoadJob:
         """If the engine took fewer `tokens` than a state is valid for, the workers refuse it."""
         self.status = RequestStatus.LOADING
         self.loaded = range(self.local_tokens, self.local_tokens + tokens)
-        return LoadJob(self._hit_chain(hit), hit.point, self.loaded, tables)
+        return LoadJob(self._hit_chain(hit), hit.point, self.loaded, tables, hit.sibling)
 
     def end_load(self, failed: bool) -> None:
         """After a failure the request is recomputed, and never gets the same hit again."""
@@ -231,6 +239,7 @@ class RequestState:
             asks_tiers,
             self.shared_chunk,
             incoming,
+            self.chain_of,
         )
         return self._lookup
 
@@ -247,6 +256,8 @@ class RequestState:
 
     def _hit_chain(self, hit: Hit) -> list[Key]:
         """With no resume point, a hit may end inside its last chunk."""
+        if hit.sibling:
+            return self.chain.keys(min(hit.resident_chunks * self.chain.chunk_tokens, hit.position))
         if hit.shared_chunk:
             return [*self.chain.keys(hit.position - 1), hit.shared_chunk]
         return self.chain.keys(hit.position + (0 if hit.point else self.chain.chunk_tokens - 1))

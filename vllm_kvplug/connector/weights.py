@@ -49,12 +49,14 @@ def local_folder(
 
 def weights_key(folder: Path | None, *sample_bytes: int) -> Key | None:
     """The fingerprint of what this process has loaded from `folder`; None if that is unknown."""
-    if folder is None:
-        return None
+    return None if folder is None else fingerprint(folder, loaded_after(folder), *sample_bytes)
+
+
+def loaded_after(folder: Path) -> float:
+    """A file in `folder` that changed after this time may not be what the engine read."""
     # A hub snapshot is immutable, though this very engine may have just downloaded it.
     immutable = folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)
-    loaded_after = float("inf") if immutable else psutil.Process().create_time()
-    return fingerprint(folder, loaded_after, *sample_bytes)
+    return float("inf") if immutable else float(psutil.Process().create_time())
 
 
 def weight_files(checkpoint: Path) -> list[Path]:

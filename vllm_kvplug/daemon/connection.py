@@ -7,18 +7,17 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
 from vllm_kvplug.daemon import limits
 from vllm_kvplug.daemon.clearing import clear
 from vllm_kvplug.daemon.requests import RequestHandler
+from vllm_kvplug.daemon.waiting import WaitingQuery, answer, must_wait
 from vllm_kvplug.errors import PoolError
-from vllm_kvplug.prefix.entries import Scope
-from vllm_kvplug.prefix.queries import Fetch, TierQuery
 from vllm_kvplug.rpc.endpoint import receive_with_fds
 from vllm_kvplug.rpc.frames import Codec, FrameError, decode
 from vllm_kvplug.rpc.lifeline import Lifeline
@@ -45,8 +44,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Waiting = TypeVar("Waiting", bound=TierQuery)
-
 _REQUESTS, _REPLIES = Codec(PROTOCOL_VERSION, MAX_MESSAGE_BYTES), Codec(PROTOCOL_VERSION)
 
 
@@ -61,7 +58,7 @@ class Connection(asyncio.Protocol):
         self.received = bytearray()
         self._lost = asyncio.Event()
         self._out_of_sync = False
-        self._waiting: dict[object, tuple[int, TierQuery, float]] = {}
+        self._waiting: dict[object, tuple[int, WaitingQuery, float]] = {}
         """The queries that are waiting for a tier, each with its request id and its deadline."""
         self._clears: dict[object, bytes] = {}
         """The frames of the clears that are waiting for a tier. A successor repeats them."""
@@ -175,10 +172,8 @@ class Connection(asyncio.Protocol):
             raise PoolError("this connection has no scope")
         elif isinstance(request, HandOverRequest):
             self._send(request_id, server.hand_overs.handle(request))
-        elif isinstance(request, Fetch) and request.is_expected and request.wait_s > 0:
-            self._answer_later(server.arrivals.fetch, self.handler, request_id, request)
-        elif server.tiers and isinstance(request, TierQuery) and request.wait_s > 0:
-            self._answer_later(server.tiers.answer, self.handler, request_id, request)
+        elif isinstance(request, WaitingQuery) and must_wait(server, request):
+            self._answer_later(self.handler, request_id, request)
         else:
             self._send(request_id, self.handler.handle(request))
             server.count_answer(request, started_at)
@@ -204,17 +199,11 @@ class Connection(asyncio.Protocol):
             self._send(request_id, await clear(self._server.pool, self._server.tiers, request))
         del self._clears[asyncio.current_task()]
 
-    def _answer_later(
-        self,
-        answer: Callable[[Scope, Waiting], Awaitable[Reply]],
-        handler: RequestHandler,
-        request_id: int,
-        query: Waiting,
-    ) -> None:
+    def _answer_later(self, handler: RequestHandler, request_id: int, query: WaitingQuery) -> None:
         async def reply() -> None:
             started_at = time.perf_counter()
             with self._refusing_on_failure(request_id):
-                self._send(request_id, await answer(handler.scope, query))
+                self._send(request_id, await answer(self._server, handler, query))
                 self._server.count_answer(query, started_at)
             del self._waiting[asyncio.current_task()]
 

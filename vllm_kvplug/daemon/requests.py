@@ -2,11 +2,23 @@
 
 import itertools
 import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 from vllm_kvplug.daemon import limits
 from vllm_kvplug.errors import PoolError
 from vllm_kvplug.prefix.entries import Scope
-from vllm_kvplug.prefix.queries import Fetch, Query
+from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.queries import (
+    OWN,
+    Across,
+    Announce,
+    Announced,
+    Answers,
+    Fetch,
+    ScopedAnswer,
+    ScopedQuery,
+)
 from vllm_kvplug.rpc.protocol import (
     NO_LEASE,
     Changes,
@@ -57,14 +69,24 @@ class RequestHandler:
     def check(self, request: Request) -> None:
         """Check what depends on the scope. Decoding has checked the rest."""
         if isinstance(request, Reserve | Fetch):
-            points = request.points if isinstance(request, Reserve) else [request.point]
-            for point in filter(None, points):
-                if point.position // self.scope.chunk_tokens >= len(request.chain):
-                    raise PoolError(f"position {point.position:,} is not on this chain")
-                if len(point.part_bytes) != len(self.scope.parts):
-                    raise PoolError("a resume point needs one size per part")
+            _check_points(request, self.scope)
         if isinstance(request, Reserve | Pin):
             self._check_lease(request)
+        elif isinstance(request, Announce):
+            check_scope(request.advert.scope)
+        elif isinstance(request, Across):
+            for namespace, query in zip(request.namespaces, request.queries, strict=True):
+                if isinstance(query, Fetch):
+                    _check_points(query, self.scope_of(namespace))
+
+    def scope_of(self, namespace: Key) -> Scope:
+        """For a sibling that the pool has not heard of, our own scope, where its keys miss."""
+        return self._pool.directory.scopes.get(namespace, self.scope)
+
+    def answer(self, namespace: Key, query: ScopedQuery) -> ScopedAnswer:
+        """From memory, about our own entries or a sibling's."""
+        with self._session_of(namespace) as session:
+            return session.answer(query, counts=namespace == OWN)
 
     def release_pins(self) -> None:
         """Safe under a reader, which trusts its bytes only once its `Release` is answered."""
@@ -82,17 +104,24 @@ class RequestHandler:
             self.session.close()
 
     def _handle(self, request: Request) -> Reply:
-        if isinstance(request, Query):
+        if isinstance(request, ScopedQuery):
             return self.session.answer(request)
         match request:
+            case Across(namespaces, queries):
+                return Answers(list(map(self.answer, namespaces, queries)))
+            case Announce(model, advert):
+                directory = self._pool.directory
+                directory.announce(model, advert)
+                return Announced(directory.adverts(model), directory.version)
             case Reserve(chain, skip_chunks, points, parts, owner):
                 reservation = self.session.reserve(chain, skip_chunks, points, parts, owner)
                 if reservation.writes:
                     return self._grant(reservation)
                 reservation.release()
                 return Granted(NO_LEASE, [], [])
-            case Pin(chain, skip_chunks, point, parts, counts):
-                pin = self.session.pin(chain, skip_chunks, point, parts, counts)
+            case Pin(chain, skip_chunks, point, parts, counts, namespace):
+                with self._session_of(namespace) as session:
+                    pin = session.pin(chain, skip_chunks, point, parts, counts)
                 return self._grant(pin) if pin else Missing()
             case Retain(chain, keys, seconds):
                 self.session.retain(chain, keys, seconds)
@@ -111,10 +140,19 @@ class RequestHandler:
                 return Changes(*self.changes.take())
         raise PoolError(f"{type(request).__name__} is not a request for a session")
 
+    @contextmanager
+    def _session_of(self, namespace: Key) -> Iterator[Session]:
+        """A pin outlives a sibling's session, since the entries that it holds keep their tree."""
+        if (scope := self.scope_of(namespace)) is self.scope:
+            yield self.session
+        else:
+            with closing(Session(self._pool, scope)) as session:
+                yield session
+
     def _check_lease(self, request: Reserve | Pin) -> None:
         if len(self.leases) >= limits.MAX_LEASES:
             raise PoolError(f"a connection may hold at most {limits.MAX_LEASES:,} leases")
-        known = self.scope.parts
+        known = self.scope_of(request.namespace if isinstance(request, Pin) else OWN).parts
         parts = [known[part] for part in set(request.parts) if part < len(known)]
         if sum(part.local for part in parts) < len(request.parts):
             raise PoolError("a part is named twice, or is not one of the scope's local parts")
@@ -138,3 +176,12 @@ class RequestHandler:
         else:
             raise PoolError("a pin is released, not committed")
         del self.leases[request.lease]
+
+
+def _check_points(request: Reserve | Fetch, scope: Scope) -> None:
+    points = request.points if isinstance(request, Reserve) else [request.point]
+    for point in filter(None, points):
+        if point.position // scope.chunk_tokens >= len(request.chain):
+            raise PoolError(f"position {point.position:,} is not on this chain")
+        if len(point.part_bytes) != len(scope.parts):
+            raise PoolError("a resume point needs one size per part")

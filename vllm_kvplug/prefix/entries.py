@@ -16,6 +16,9 @@ MAX_PARTS = 4096
 MAX_OBJECT_BYTES = 4 << 30
 MAX_LABEL_BYTES = 400
 MAX_MODEL_CHARACTERS = 1024
+MAX_TILING_BYTES = 1 << 20
+MAX_ADVERTS = 16
+"""Per model."""
 MARKER_PREFIX = "@"
 """Starts the labels of a tier's markers, so no part's label may start with it."""
 
@@ -58,6 +61,16 @@ class Scope(Struct, frozen=True):
     parts: Annotated[tuple[Part, ...], Meta(max_length=MAX_PARTS)]
     needs_point: bool
     """Whether a request can resume only at a resume point, and not from chunks alone."""
+
+
+class Advert(Struct, frozen=True):
+    """A deployment's entry in its model's directory, by which others find and read its records."""
+
+    namespace: CheckedKey
+    scope: Scope
+    """With every part local."""
+    tiling: Annotated[bytes, Meta(max_length=MAX_TILING_BYTES)]
+    """An encoded `Tiling`, which the pool does not read."""
 
 
 class Point(Struct, frozen=True, array_like=True):

@@ -20,6 +20,11 @@ def derive_key(*facts: object) -> Key:
     return Key(blake3(text.encode()).digest())
 
 
+def token_root(namespace: Key, adapter: object, salt: str | None) -> Key:
+    """The root of a chain over tokens."""
+    return derive_key(namespace.hex(), adapter, salt or None)
+
+
 class Extra(NamedTuple):
     """Something beside token ids that decides the KV of some tokens, such as an image."""
 

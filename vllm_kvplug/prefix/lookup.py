@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from vllm_kvplug.prefix.entries import Point
+from vllm_kvplug.prefix.entries import Point, PointKind
 from vllm_kvplug.prefix.keys import Chain, Key
 from vllm_kvplug.prefix.queries import (
+    OWN,
     CellsFound,
     ChunksFound,
     Fetch,
@@ -28,6 +29,7 @@ from vllm_kvplug.prefix.queries import (
     SearchPoints,
 )
 from vllm_kvplug.prefix.shards import Schema
+from vllm_kvplug.prefix.siblings import SiblingEntries
 
 MAX_CANDIDATES = 8192
 MAX_POINT_FETCHES = 3
@@ -52,6 +54,14 @@ class Hit:
     """Whether a tier claimed more, which did not arrive in time or at all."""
     shared_chunk: Key | None = None
     """The key of the hit's last chunk, if that is a `SharedChunk`."""
+    sibling: SiblingEntries | None = None
+    """Set if the hit lies in another deployment's entries. `point` is then None."""
+
+    @property
+    def kind(self) -> PointKind | None:
+        """That of its resume point, whoever stored it."""
+        point = self.sibling.point if self.sibling else self.point
+        return point.kind if point else None
 
     def following(self, earlier: "Hit") -> "Hit":
         """This hit from memory alone, with what an `earlier` lookup learned from the tiers."""
@@ -104,16 +114,14 @@ def look_up(
 
     `above` is the hit in the engine's own cache. With no `costs`, only memory is asked.
     """
-    search = _Search(chain, schema, above, min(limit, chain.last_position))
-    matches: Sequence[Matched] = yield Match(search.keys)
-    yield from search.in_memory(matches)
-    has_tiers = any(match.has_tiers for match in matches)
-    if costs and has_tiers and search.limit - search.best_position >= costs.min_gain_tokens:
-        yield from search.in_tiers(matches, costs)
-    return (yield from search.into_shared_chunk(shared)) if shared else search.hit()
+    search = Search(chain, schema, above, limit)
+    yield from search.in_memory()
+    if costs:
+        yield from search.in_tiers(costs)
+    return (yield from search.into_shared_chunk(shared))
 
 
-def run(lookup: Lookup, ask: Callable[[Query], Any]) -> Hit:
+def run(lookup: Lookup, ask: Callable[[Any], Any]) -> Hit:
     """Run a lookup to its end against one pool."""
     try:
         query = next(lookup)
@@ -124,21 +132,37 @@ def run(lookup: Lookup, ask: Callable[[Query], Any]) -> Hit:
         return hit
 
 
-class _Search:
+class Search:
+    """Under one deployment's keys."""
+
+    namespace = OWN
+
     def __init__(self, chain: Chain, schema: Schema, above: int, limit: int) -> None:
         self._chain, self._schema, self._geometry = chain, schema, schema.geometry
-        self._size, self._above, self.limit = chain.chunk_tokens, above, limit
-        self.keys = chain.keys(chain.last_position)
+        self._size, self._above = chain.chunk_tokens, above
+        self.limit = min(limit, chain.last_position)
+        self.rival_position = 0
+        """What a search under other keys has reached."""
+        self.matches: Sequence[Matched] = ()
         self._resident_chunks = self._stored_chunks = self._matched_chunks = 0
         self._point: Point | None = None
         self._tier: str | None = None
         self._point_fetches, self._is_cut_short = 0, False
 
     @property
+    def position(self) -> int:
+        """The deepest that it has found in the pool's memory so far."""
+        return self._resident_position
+
+    @property
     def best_position(self) -> int:
         """The deepest position that the engine, or the pool's memory, has so far."""
+        return max(self._above, self.rival_position, self._resident_position)
+
+    @property
+    def _resident_position(self) -> int:
         point = self._usable_point.position if self._usable_point else 0
-        return max(self._above, point, self._chunk_position(self._resident_chunks))
+        return max(point, self._chunk_position(self._resident_chunks))
 
     @property
     def _usable_point(self) -> Point | None:
@@ -147,38 +171,53 @@ class _Search:
         return point if point and point.position // self._size <= self._resident_chunks else None
 
     def hit(self) -> Hit:
-        position = self.best_position if self.best_position > self._above else 0
+        position = self._resident_position if self._resident_position > self._above else 0
         point = self._point if self._point and self._point.position == position else None
         matched_tokens = self._matched_chunks * self._size
         return Hit(
             position, point, self._tier, self._resident_chunks, matched_tokens, self._is_cut_short
         )
 
-    def into_shared_chunk(self, shared: SharedChunk) -> Steps[Hit]:
+    def into_shared_chunk(self, shared: SharedChunk | None) -> Steps[Hit]:
         """The hit, continued into `shared` if that is resident and adds tokens."""
+        if shared is None:
+            return self.hit()
         position, depth = min(shared.position, self.limit), (shared.position - 1) // self._size
         position -= position % self._geometry.position_step_tokens
         adds_tokens = position > max(self.best_position, depth * self._size)
         if adds_tokens and depth == self._resident_chunks:
-            matches: Sequence[Matched] = yield Match([*self.keys[: depth + 1], shared.key])
+            matches: Sequence[Matched] = yield Match([*self._keys(depth), shared.key])
             if all(match.resident_chunks > depth for match in matches):
                 return replace(self.hit(), position=position, point=None, shared_chunk=shared.key)
         return self.hit()
 
-    def in_memory(self, matches: Sequence[Matched]) -> Steps[None]:
+    def in_memory(self) -> Steps[None]:
+        self.matches = matches = yield from self._match()
         chunks = min(match.resident_chunks for match in matches)
         self._resident_chunks = self._stored_chunks = self._matched_chunks = chunks
         positions = _in_all(match.positions for match in matches)
         self._point = next((point for point, _ in (yield from self._find(Find, positions))), None)
 
-    def in_tiers(self, matches: Sequence[Matched], costs: TierCosts) -> Steps[None]:
+    def may_gain(self, costs: TierCosts) -> bool:
+        """Whether a tier could add enough tokens to be worth asking."""
+        has_tiers = any(match.has_tiers for match in self.matches)
+        return has_tiers and self.limit - self.best_position >= costs.min_gain_tokens
+
+    def reach_of(self, fetch: Fetch) -> int:
+        """The position that it has if `fetch` succeeds."""
+        return fetch.point.position if fetch.point else self._chunk_position(len(fetch.chain) - 1)
+
+    def in_tiers(self, costs: TierCosts) -> Steps[None]:
+        if not self.may_gain(costs):
+            return
         # One host may have a point in memory that another has only in a tier.
+        matches = self.matches
         in_memory = _in_any(match.positions for match in matches) if len(matches) > 1 else set()
         known, last = self._resident_chunks, -(-self.limit // self._size)
         for search, most_depths in enumerate(DEPTHS_PER_SEARCH):
             recompute_s = costs.recompute_s(self.limit - self.best_position)
             answers: Sequence[ChunksFound] = yield SearchChunks(
-                self.keys[: last + 1], known, self._min_point_position // self._size, recompute_s
+                self._keys(last), known, self._min_point_position // self._size, recompute_s
             )
             stored = min(answer.stored_chunks for answer in answers)
             if not search:
@@ -199,6 +238,18 @@ class _Search:
         if (point := self._point) and self._point_fetches:  # Those loads may have evicted it.
             found: Sequence[Found] = yield Find([point.key])
             self._point = point if all(answer.resident for answer in found) else None
+
+    def _match(self) -> Steps[Sequence[Matched]]:
+        matches: Sequence[Matched] = yield Match(self._chain.keys(self._chain.last_position))
+        return matches
+
+    def _is_usable(self, position: int) -> bool:
+        """Whether the engine can resume from a point at `position`."""
+        return True
+
+    def _keys(self, depth: int) -> list[Key]:
+        """The root, and the chunks up to `depth` that the prompt has whole."""
+        return self._chain.keys(min(depth * self._size, self._chain.last_position))
 
     @property
     def _min_point_position(self) -> int:
@@ -221,7 +272,8 @@ class _Search:
             useful = (start for start in reversed(starts) if start >= floor)
             cells += (range(start, min(start + starts.step, stop), step) for start in useful)
         keys = [self._chain.cell_key(cell.start) for cell in cells]
-        answers: Sequence[CellsFound] = yield SearchCells(keys, {d: self.keys[d] for d in depths})
+        chunks = self._keys(max(depths))
+        answers: Sequence[CellsFound] = yield SearchCells(keys, {d: chunks[d] for d in depths})
         marked = sorted(_in_any(answer.cells for answer in answers))[:CELLS_PER_SEARCH]
         return _in_any([*(cells[i] for i in marked), *(answer.positions for answer in answers)])
 
@@ -233,7 +285,8 @@ class _Search:
             self._min_point_position,
             min(self.limit + 1, (self._stored_chunks + 1) * self._size),
         )
-        useful = sorted((p for p in positions if floor < p < stop), reverse=True)[:MAX_CANDIDATES]
+        usable = (p for p in positions if floor < p < stop and self._is_usable(p))
+        useful = sorted(usable, reverse=True)[:MAX_CANDIDATES]
         if not useful:
             return ()
         answers: Sequence[Found] = yield query([self._chain.point_key(p) for p in useful])
@@ -248,7 +301,8 @@ class _Search:
         self, positions: Iterable[int], depths: Sequence[int], costs: TierCosts
     ) -> Steps[bool]:
         """Load the deepest point at `positions` that a tier really has. False if none does."""
-        query = partial(SearchPoints, chunks=[self.keys[depth] for depth in depths])
+        chunks = self._keys(max(depths))
+        query = partial(SearchPoints, chunks=[chunks[depth] for depth in depths])
         for point, is_resident in (yield from self._find(query, positions)):
             depth = point.position // self._size
             if depth > self._stored_chunks:
@@ -269,7 +323,7 @@ class _Search:
         gain_tokens = (
             point.position if point else self._chunk_position(depth)
         ) - self.best_position
-        query = Fetch(self.keys[: depth + 1], point, recompute_s=costs.recompute_s(gain_tokens))
+        query = Fetch(self._keys(depth), point, recompute_s=costs.recompute_s(gain_tokens))
         answers: Sequence[Fetched] = yield query
         chunks = min(answer.resident_chunks for answer in answers)
         self._tier = next((answer.tier for answer in answers if answer.tier), self._tier)

@@ -48,6 +48,8 @@ class Planner:
     kinds: frozenset[PointKind] = frozenset(PointKind)
     min_resume_tokens: int = DEFAULT_MIN_RESUME_TOKENS
     """The least prefill that a state or window must save."""
+    sibling_grid_tokens: int = 1
+    """Other deployments can resume from a state or window only at the multiples of this."""
 
     def plan(self, prompt: Prompt, hit: Hit, local_tokens: int = 0) -> dict[int, PointKind]:
         """The points to leave in a prompt, by position, the shallowest first.
@@ -56,7 +58,8 @@ class Planner:
         """
         points: dict[int, PointKind] = {}
         for wanted, kind in self._candidates(prompt, hit, local_tokens):
-            position = self._place(prompt, wanted)
+            is_exact = kind is PointKind.REQUESTED
+            position = self._place(prompt, wanted, 1 if is_exact else self._shared_step_tokens)
             if position > hit.position and self.allows(position, kind):
                 points.setdefault(position, kind)
         return dict(sorted(points.items()))
@@ -117,19 +120,19 @@ class Planner:
         if any(group.stores_blocks and group.in_chunks for group in self.geometry.groups):
             # Such chunks are whole blocks by default, which can be thousands of tokens long.
             grids.append(math.lcm(DEFAULT_CHUNK_TOKENS, self._step_tokens))
-        if self.limits.step_tokens > 1:
-            grids.append(self._step_tokens)
+        if max(self.limits.step_tokens, self.sibling_grid_tokens) > 1:
+            grids.append(self._shared_step_tokens)
         if self.limits.checkpoint_tokens:
             grids.append(self.limits.checkpoint_tokens)
         return max(limit - limit % grid for grid in grids)
 
-    def _place(self, prompt: Prompt, position: int) -> int:
+    def _place(self, prompt: Prompt, position: int, grid_tokens: int = 1) -> int:
         """The nearest position at which the engine can leave a point; 0 if there is none."""
         for item in prompt.media:
             # A prompt that shares part of an item shares all of it, so prefer its end.
             if item.start < position < item.stop:
                 position = item.stop if item.stop <= self._deepest_hit(prompt) else item.start
-        position -= position % self._step_tokens
+        position -= position % max(grid_tokens, self._step_tokens)
         splits_media = any(item.start < position < item.stop for item in prompt.media)
         return 0 if splits_media else position
 
@@ -140,3 +143,8 @@ class Planner:
     @property
     def _step_tokens(self) -> int:
         return math.lcm(self.limits.step_tokens, self.geometry.position_step_tokens)
+
+    @property
+    def _shared_step_tokens(self) -> int:
+        grid_tokens = self.sibling_grid_tokens if self.geometry.needs_point else 1
+        return math.lcm(self._step_tokens, grid_tokens)

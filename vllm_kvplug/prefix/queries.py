@@ -9,12 +9,25 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from vllm_kvplug.prefix.entries import MAX_KEYS, ChainKeys, CheckedKey, Point, PointKind
+from vllm_kvplug.prefix.entries import (
+    MAX_ADVERTS,
+    MAX_KEYS,
+    Advert,
+    ChainKeys,
+    CheckedKey,
+    Point,
+    PointKind,
+)
+from vllm_kvplug.prefix.keys import KEY_BYTES, Key
 from vllm_kvplug.prefix.owner import NO_TENANT, Tenant
 
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
 Depth = Annotated[int, Meta(ge=0, le=MAX_KEYS)]
 Keys = Annotated[list[CheckedKey], Meta(max_length=MAX_KEYS)]
+
+Whose = Annotated[Key, Meta(max_length=KEY_BYTES)]
+"""The namespace of a sibling's advert, or `OWN` for the connection's own scope."""
+OWN = Key(b"")
 
 
 class _Tagged(Struct, frozen=True, array_like=True, tag=True):
@@ -32,6 +45,8 @@ class Matched(_Tagged, frozen=True):
     positions: list[int]
     """In any order. Their tails may be other prompts' tokens: `Find` tells which ones fit."""
     has_tiers: bool = False
+    directory_version: int = 0
+    """If it is not that of the last `Announced`, the engine's siblings may have changed."""
 
 
 class Find(_Tagged, frozen=True):
@@ -116,5 +131,46 @@ class Fetched(_Tagged, frozen=True):
 
 
 TierQuery = SearchChunks | SearchCells | SearchPoints | Fetch
-Query = Match | Find | TierQuery
-Answer = Matched | Found | ChunksFound | CellsFound | Fetched
+ScopedQuery = Match | Find | TierQuery
+ScopedAnswer = Matched | Found | ChunksFound | CellsFound | Fetched
+
+
+class Across(_Tagged, frozen=True):
+    """One query for each of several deployments' entries, all answered at once.
+
+    If they are expected fetches, the first to end ends them all.
+    """
+
+    namespaces: Annotated[list[Whose], Meta(min_length=1, max_length=MAX_ADVERTS)]
+    queries: list[ScopedQuery]
+    wait_s: Seconds = 0.0
+    """It stands in for each query's own."""
+
+    def __post_init__(self) -> None:
+        if len(self.namespaces) != len(self.queries):
+            raise ValueError("each query needs one namespace")
+
+
+class Answers(_Tagged, frozen=True):
+    answers: list[ScopedAnswer]
+
+
+class Announce(_Tagged, frozen=True):
+    """Add this deployment to its model's directory. Which others are there?"""
+
+    model: CheckedKey
+    """Covers the weights."""
+    advert: Advert
+    must_sync: bool = False
+    """Whether to wait for the tiers' directories, even if the pool has read them before."""
+    wait_s: Seconds = 0.0
+
+
+class Announced(_Tagged, frozen=True):
+    adverts: list[Advert]
+    """The latest first."""
+    directory_version: int
+
+
+Query = ScopedQuery | Across | Announce
+Answer = ScopedAnswer | Answers | Announced

@@ -10,6 +10,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import numpy as np
+import numpy.typing as npt
+
 from vllm_kvplug.errors import GeometryError
 
 
@@ -69,6 +72,12 @@ class Group(ABC):
     def rows(self, tokens: range, dcp_rank: int) -> range:
         """The rows that one rank holds for `tokens`, counted from the start of the request."""
         return range(*(self._rows_before(at, dcp_rank) for at in (tokens.start, tokens.stop)))
+
+    def row_of(self, tokens: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+        """Each token's row on the rank that holds it, for a group whose rows are tokens."""
+        if self.dcp == 1:
+            return tokens
+        return tokens // (self.dcp * self.interleave) * self.interleave + tokens % self.interleave
 
     def columns(self, tokens: range) -> range:
         """The columns of a block table that `tokens` touch."""
@@ -164,6 +173,9 @@ class RecurrentState(Group):
 
     def rows(self, tokens: range, dcp_rank: int) -> range:
         return self.columns(tokens)
+
+    def row_of(self, tokens: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+        return tokens // self.tokens_per_block
 
     def check(self, name: str) -> None:
         if self.dcp != 1:

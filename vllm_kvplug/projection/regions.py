@@ -94,6 +94,18 @@ class Projector:
         bounds = row.searchsorted(slot_starts).tolist()
         return [Region(spans[first:stop], slot_rows) for first, stop in pairwise(bounds)]
 
+    def locate(
+        self, table: Sequence[int], tokens: range
+    ) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]:
+        """The page of each row that this rank holds for `tokens`, and its place in that page."""
+        blocks, wanted = self._blocks(table, tokens), self.group.rows(tokens, self.dcp_rank)
+        rows = np.arange(wanted.start, wanted.stop)
+        page = rows // self.layout.rows_per_page
+        column = page // self._pages_per_block
+        block = blocks[column - self.group.columns(tokens).start]
+        in_page = rows - page * self.layout.rows_per_page
+        return page + (block - column) * self._pages_per_block, in_page
+
     def rest_of_block(self, table: Sequence[int], position: int) -> tuple[Span, ...]:
         """The rows from `position` to the end of its block, if it lies inside one."""
         rest_tokens = -position % self.group.tokens_per_block

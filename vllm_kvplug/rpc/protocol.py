@@ -27,7 +27,7 @@ from vllm_kvplug.prefix.entries import (
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.outcome import Outcome
 from vllm_kvplug.prefix.owner import ANYONE, MAX_PIN_S, Owner, Tenant
-from vllm_kvplug.prefix.queries import Answer, Keys, Query
+from vllm_kvplug.prefix.queries import OWN, Answer, Keys, Query, Whose
 from vllm_kvplug.shm.listing import NamespaceStats, TierClearance
 from vllm_kvplug.shm.retention import Rules
 from vllm_kvplug.shm.slots import Slot
@@ -77,6 +77,8 @@ class Pin(Message, frozen=True):
     parts: PartIndices
     counts: bool = True
     """Whether to count a hit. All of a host's ranks pin for one load, and only the first counts."""
+    namespace: Whose = OWN
+    """With a sibling's, `parts` are indices into the parts of that one's scope."""
 
 
 class Granted(Message, frozen=True):

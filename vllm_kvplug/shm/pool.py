@@ -14,6 +14,7 @@ from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.shm.allocator import Allocator
 from vllm_kvplug.shm.clears import ClearLog
+from vllm_kvplug.shm.directory import Directory
 from vllm_kvplug.shm.eviction import HitDensity, Policy
 from vllm_kvplug.shm.index import Entry, Tree, filled_bits
 from vllm_kvplug.shm.namespaces import Namespace, Namespaces
@@ -52,6 +53,7 @@ class Pool:
         self.on_cleared: list[Callable[[list[Entry]], None]] = []
         """Called whenever `namespaces.clears` has changed, with the entries that this dropped."""
         self.namespaces = Namespaces()
+        self.directory = Directory()
         self.retention = Retention(self)
         shares = rules.model_quota, rules.tenant_quota
         self._quotas = Quotas(*(s and s * size_bytes for s in shares)) if any(shares) else None

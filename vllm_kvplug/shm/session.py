@@ -9,7 +9,6 @@ from vllm_kvplug.prefix.entries import Point, Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.owner import ANYONE, NO_TENANT, Owner, Tenant
 from vllm_kvplug.prefix.queries import (
-    Answer,
     CellsFound,
     ChunksFound,
     Fetch,
@@ -18,7 +17,8 @@ from vllm_kvplug.prefix.queries import (
     Found,
     Match,
     Matched,
-    Query,
+    ScopedAnswer,
+    ScopedQuery,
     SearchCells,
     SearchChunks,
     SearchPoints,
@@ -44,11 +44,11 @@ class Session:
         self.tree = pool.open_tree(scope)
         self._pool = pool
 
-    def answer(self, query: Query) -> Answer:
+    def answer(self, query: ScopedQuery, counts: bool = True) -> ScopedAnswer:
         """From memory alone."""
         match query:
             case Match():
-                return self.match(query.chain)
+                return self.match(query.chain, counts)
             case Find() | SearchPoints():
                 return self.find(query.keys)
             case SearchChunks():
@@ -66,17 +66,17 @@ class Session:
     def resident_chunks(self, chain: Sequence[Key]) -> int:
         return max(len(self.tree.path(chain, resident=True)) - 1, 0)
 
-    def match(self, chain: Sequence[Key]) -> Matched:
-        """Counts as a lookup, and as a use of the chunks that it finds."""
+    def match(self, chain: Sequence[Key], counts: bool = True) -> Matched:
+        """It is a use of the chunks that it finds. `counts` is whether it starts a lookup."""
         path = self.tree.path(chain, resident=True)
         if path:
             self._pool.policy.touch(path)
             path[-1].mark_reused()
         chunks = max(len(path) - 1, 0)
         positions = [position for entry in path if entry.positions for position in entry.positions]
-        self._pool.counters.lookups += 1
-        self._pool.counters.lookups_matched += bool(chunks or positions)
-        return Matched(chunks, positions, self._pool.has_tiers)
+        self._pool.counters.lookups += counts
+        self._pool.counters.lookups_matched += counts and bool(chunks or positions)
+        return Matched(chunks, positions, self._pool.has_tiers, self._pool.directory.version)
 
     def find(self, keys: Sequence[Key]) -> Found:
         """Counts as a use of the first resume point that it finds."""

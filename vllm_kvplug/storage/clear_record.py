@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 SLOT_BYTES = slot_bytes(MAX_LOG_BYTES)
 TIMEOUT_S = 5.0
 COPIES = [RecordId(derive_key("clears"), f"@copy{number}") for number in range(2)]
-_NEVER_CLEARED = Origin(cleared_at_ns=(1 << 64) - 1)
+NEVER_CLEARED = Origin(cleared_at_ns=(1 << 64) - 1)
 
 
 class ClearRecord:
@@ -31,7 +31,7 @@ class ClearRecord:
     def __init__(self, tier: Tier, view: memoryview, offset: int) -> None:
         self._tier, self._view = tier, view
         extents = ((offset, HEADER_BYTES + MAX_LOG_BYTES),)
-        self._records = [Record(id, extents, _NEVER_CLEARED) for id in COPIES]
+        self._records = [Record(id, extents, NEVER_CLEARED) for id in COPIES]
         self._payload = slice(offset + HEADER_BYTES, offset + HEADER_BYTES + MAX_LOG_BYTES)
         self._copies: dict[Record, ClearLog] = {}
         self.was_read = False

@@ -15,12 +15,13 @@ from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.prefix.entries import Scope
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.prefix.queries import (
-    Answer,
+    Announce,
     CellsFound,
     ChunksFound,
     Fetch,
     Fetched,
     Found,
+    ScopedAnswer,
     SearchCells,
     SearchChunks,
     SearchPoints,
@@ -35,6 +36,7 @@ from vllm_kvplug.storage.async_tier import AsyncTier
 from vllm_kvplug.storage.clear_record import SLOT_BYTES, ClearRecord
 from vllm_kvplug.storage.clear_sync import ClearSync
 from vllm_kvplug.storage.coalescer import ExistsCoalescer
+from vllm_kvplug.storage.directory_sync import DIRECTORY_SLOT_BYTES, DirectorySync
 from vllm_kvplug.storage.loader import Loader
 from vllm_kvplug.storage.record import MAGIC
 from vllm_kvplug.storage.search import TierSearch
@@ -48,12 +50,15 @@ _LAST_WRITES_S = 6.0
 """Within the time that `kvplug stop` gives a pool."""
 _FIRST_SYNC_S = 2.0
 """How long start-up waits for the tiers' logs of clears. A later tier is used once it answers."""
+_DIRECTORY_WAIT_S = 1.0
 
 
 def usable_bytes(size_bytes: int, tiers: Sequence[Tier]) -> int:
     """What is left for entries. Tiers move only the pool's memory, so they take its end: a page
-    for the content of a marker, and before it a slot for each store's log of clears."""
-    taken_bytes = PAGE_BYTES * bool(tiers) + SLOT_BYTES * sum(tier.writable for tier in tiers)
+    for the content of a marker, and before it two slots per store, for its log of clears and for
+    its directories."""
+    stores = sum(tier.writable for tier in tiers)
+    taken_bytes = PAGE_BYTES * bool(tiers) + (SLOT_BYTES + DIRECTORY_SLOT_BYTES) * stores
     if taken_bytes >= size_bytes:
         raise ConfigError("pool_size is too small for this many tiers")
     return size_bytes - taken_bytes
@@ -65,7 +70,7 @@ async def join_tiers(
 ) -> AsyncIterator["TierManager"]:
     """Join tiers to a pool that is still empty. On leaving, writes get a few seconds to drain."""
     manager = TierManager(pool, memory, tiers)
-    async with manager.following_clears():
+    async with manager.following():
         yield manager
     await manager.drain(_LAST_WRITES_S)
 
@@ -85,6 +90,13 @@ class TierManager:
         for tier, wrapped in zip(tiers, self._tiers, strict=True):
             record = ClearRecord(tier, memory.view, next(offsets)) if tier.writable else None
             self.clear_syncs.append(ClearSync(pool, tier, wrapped, record))
+        offsets = itertools.count(self.usable_bytes, DIRECTORY_SLOT_BYTES)
+        self._directory_syncs = [
+            DirectorySync(
+                pool.directory, tier, wrapped, memory.view, tier.writable and next(offsets)
+            )
+            for tier, wrapped in zip(tiers, self._tiers, strict=True)
+        ]
         self._coalescers = [ExistsCoalescer(tier) for tier in self._tiers]
         self._loader = Loader(pool, self._tiers)
         self.arrivals = Arrivals(pool, self._tiers, self._loader)
@@ -95,17 +107,18 @@ class TierManager:
         }
 
     @asynccontextmanager
-    async def following_clears(self) -> AsyncIterator[None]:
-        """While it lasts, the pool and its tiers tell each other of clears."""
+    async def following(self) -> AsyncIterator[None]:
+        """While it lasts, the pool and its tiers tell each other of clears and deployments."""
         await asyncio.wait([spawn(s.sync()) for s in self.clear_syncs], timeout=_FIRST_SYNC_S)
         tasks = [spawn(sync.follow()) for sync in self.clear_syncs]
+        tasks += [spawn(sync.follow()) for sync in self._directory_syncs]
         try:
             yield
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def answer(self, scope: Scope, query: TierQuery) -> Answer:
+    async def answer(self, scope: Scope, query: TierQuery) -> ScopedAnswer:
         """What the pool and its tiers know, within the query's `wait_s`."""
         with closing(Session(self._pool, scope)) as session:
             match query:
@@ -117,6 +130,11 @@ class TierManager:
                     return await self._search_points(session, query)
                 case Fetch():
                     return await self._fetch(session, query)
+
+    async def read_directories(self, query: Announce) -> None:
+        """Wait for the tiers' directories of a model, unless they have been read before."""
+        waits = [sync.caught_up(query.model, query.must_sync) for sync in self._directory_syncs]
+        await run_within(min(query.wait_s, _DIRECTORY_WAIT_S), waits)
 
     @property
     def has_writers(self) -> bool:

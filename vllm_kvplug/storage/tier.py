@@ -135,6 +135,10 @@ class Tier(ABC):
         """Give a peer our log of clears, and return its own. A writable tier is never asked."""
         return b""
 
+    def swap_directory(self, model: Key, encoded: bytes, timeout_s: float) -> bytes:
+        """The same for one model's directory of deployments."""
+        return b""
+
     def end_hand_over(self, key: Key, timeout_s: float) -> None:  # noqa: B027
         """Say that this pool no longer needs a hand-over. Only a peer holds a lease on one."""
 

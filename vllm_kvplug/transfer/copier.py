@@ -8,7 +8,8 @@ import torch
 from msgspec import Struct
 
 from vllm_kvplug.projection.layout import PageLayout
-from vllm_kvplug.projection.regions import Region, Span
+from vllm_kvplug.projection.regions import Projector, Region, Span
+from vllm_kvplug.projection.tiles import Band
 from vllm_kvplug.shm.memory import PoolMemory
 from vllm_kvplug.shm.slots import Extent
 
@@ -20,6 +21,16 @@ class Pages:
     layout: PageLayout
     buffers: tuple[torch.Tensor, ...]
     """Flat `uint8` views of the allocations that the layout's planes refer to."""
+
+
+@dataclass(frozen=True, slots=True)
+class TiledPages:
+    """A shard's pages by token, even if its records hold whole pages, and what their rows mean."""
+
+    group_index: int
+    projector: Projector
+    pages: Pages
+    bands: tuple[Band, ...]
 
 
 class Copy(Struct, frozen=True, gc=False):

@@ -47,7 +47,7 @@ _stream_line, _stream_burst = _streamer(_LINE_BYTES), _streamer(_BURST_BYTES)
 
 
 @intrinsic
-def _fence(_):
+def fence(_):
     """Make non-temporal stores visible before any later write, such as the slot's commit."""
 
     def emit(context, builder, signature, arguments):
@@ -88,7 +88,7 @@ def _zero(_, target, length):
 
 
 @numba.njit
-def _copy(target, source, length, upcoming, interleaved):
+def copy_run(target, source, length, upcoming, interleaved):
     """Copy one run at any alignment. `upcoming` is a guess at what will be read after it."""
     done = min(-target % _LINE_BYTES, length)
     if done:
@@ -144,15 +144,18 @@ def _execute(action, planes, slots, spans, extents, interleaved):
                         upcoming = source + max(length, _FAR_BYTES if interleaved else _NEAR_BYTES)
                         if action == STORE and length > _BURST_BYTES and span + 1 < stop_span:
                             upcoming = lane_address + spans[span + 1, 0] * page_stride
-                        _copy(target, source, length, upcoming, interleaved)
+                        copy_run(target, source, length, upcoming, interleaved)
                         paged, position, left = paged + length, position + length, left - length
                 lane_position += slot_rows * row_bytes
         first_span = stop_span
-    _fence()
+    fence()
 
 
-_SIGNATURE = numba.void(numba.int64, *[numba.int64[:, ::1]] * 4, numba.boolean)
-try:
-    execute = numba.njit(_SIGNATURE, nogil=True, cache=True)(_execute)
-except Exception:  # The cache has nowhere to go, or is damaged.
-    execute = numba.njit(_SIGNATURE, nogil=True)(_execute)
+def compiled(function, signature):
+    try:
+        return numba.njit(signature, nogil=True, cache=True)(function)
+    except Exception:  # The cache has nowhere to go, or is damaged.
+        return numba.njit(signature, nogil=True)(function)
+
+
+execute = compiled(_execute, numba.void(numba.int64, *[numba.int64[:, ::1]] * 4, numba.boolean))

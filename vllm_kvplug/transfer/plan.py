@@ -46,7 +46,7 @@ def plan_blanks(blanks: Sequence[Blank], device: torch.device) -> list[CopyPlan]
     for blank in blanks:
         if not blank.spans:
             continue
-        planes, _ = _planes(blank.pages, device)
+        planes, _ = plane_table(blank.pages, device)
         spans = span_table([Span(page, row, 0, rows) for page, row, _, rows in blank.spans])
         _check_spans(blank.pages.layout, spans, blank.pages.layout.rows_per_page)
         plans.append(CopyPlan(planes, _table([(0, 0, len(spans))], 3), spans, _table([], 3)))
@@ -56,7 +56,7 @@ def plan_blanks(blanks: Sequence[Blank], device: torch.device) -> list[CopyPlan]
 def _plan(
     memory: PoolMemory, pages: Pages, copies: Sequence[Copy], device: torch.device
 ) -> CopyPlan:
-    planes, row_bytes = _planes(pages, device)
+    planes, row_bytes = plane_table(pages, device)
     slots: list[int] = []
     extents: list[int] = []
     span_tables, position, stop_span = [], 0, 0
@@ -106,7 +106,7 @@ def _check_spans(layout: PageLayout, spans: Table, slot_rows: Table | int) -> No
 _known_pages: WeakKeyDictionary[Pages, tuple[Table, int, set[torch.device]]] = WeakKeyDictionary()
 
 
-def _planes(pages: Pages, device: torch.device) -> tuple[Table, int]:
+def plane_table(pages: Pages, device: torch.device) -> tuple[Table, int]:
     """The table of planes and the bytes of a row, computed once per `Pages`."""
     if (known := _known_pages.get(pages)) is None:
         rows = [

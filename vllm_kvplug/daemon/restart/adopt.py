@@ -95,6 +95,9 @@ class IndexAdoption:
             namespace.hits, namespace.hit_tokens = usage.hits, usage.hit_tokens
             namespace.used_at = usage.used_at
         self._policy.resume(state.learned)
+        for model, encoded in state.directories.items():
+            pool.directory.follow(model)
+            pool.directory.merge(model, encoded)
         # Kinds and causes that are new in this release keep their zeros.
         state.counters.hits = pool.counters.hits | state.counters.hits
         causes = pool.counters.computed_tokens | state.counters.computed_tokens

@@ -105,6 +105,7 @@ class IndexExport:
             ],
             learned=self._policy.learned(),
             counters=pool.counters,
+            directories={model: pool.directory.encode(model) for model in pool.directory.models},
         )
 
     def _note_evicted(self, entry: Entry) -> None:

@@ -153,6 +153,8 @@ class IndexState(Struct, frozen=True):
     usage: list[Usage]
     learned: Learned
     counters: Counters
+    directories: dict[Key, bytes] = {}
+    """Each model's, encoded."""
 
 
 class Last(Message, frozen=True):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,25 +53,32 @@ _SPARSE_VARIABLE = re.compile(r"SGLANG_.*(DSA|NSA|DSV4|INDEXER|COMPRESS|AITER)")
 _BLOCK_SCALED_DTYPES = ("fp4_e4m3_block16", "fp4_mx_block16", "mxfp8", "nvfp4")
 
 
-def model_key(model_config: Any, device: torch.device, has_draft: bool) -> Key | None:
-    """None if the weights are unknown: the model's, its draft's or a start-up adapter's."""
-    model, kernel, mamba = get_model(), get_exec().kernel, get_exec().mamba
+def model_folder() -> Path | None:
+    model = get_model()
+    return local_folder(model.model_path, "config.json", model.revision, model.download_dir)
+
+
+def model_weights(has_draft: bool) -> list[Key] | None:
+    """The model's fingerprint, then each adapter's and the draft's. None if one is unknown."""
+    model, folder = get_model(), model_folder()
     if model.load_format not in FORMATS_READ_FROM_THE_CHECKPOINT or any(
         getattr(model, name) for name in _OTHER_SOURCES_OF_WEIGHTS
     ):
         return None
-    folder = local_folder(model.model_path, "config.json", model.revision, model.download_dir)
     # A page's hash covers an adapter's id, which at start-up comes only from its name and path.
     loras = get_lora().lora_paths or ()
     adapters = [adapter_key(local_folder(each.lora_path, "adapter_config.json")) for each in loras]
     weights = [weights_key(folder), *adapters]
     if has_draft:
         weights.append(_draft_key(folder))
-    if None in weights:
-        return None
-    config = without_paths(model_config.hf_config.to_dict())
+    return None if None in weights else [key for key in weights if key]
+
+
+def model_settings(model_config: Any) -> list[object]:
+    """Those that change the values in the cache, whichever kernels write them."""
+    model, config = get_model(), without_paths(model_config.hf_config.to_dict())
     scales = model.quantization_param_path
-    settings = [
+    return [
         config,
         model_config.dtype,
         model_config.quantization,
@@ -79,6 +87,14 @@ def model_key(model_config: Any, device: torch.device, has_draft: bool) -> Key |
         [getattr(model, name) for name in _MODEL_SETTINGS],
         model.load_format == "mistral",
         get_serving().weight_version,
+    ]
+
+
+def model_key(model_config: Any, device: torch.device, weights: Sequence[Key]) -> Key:
+    model, kernel, mamba = get_model(), get_exec().kernel, get_exec().mamba
+    loras = get_lora().lora_paths or ()
+    settings = [
+        *model_settings(model_config),
         # The bytes inside a page are in an order that depends on these kernels.
         [sglang.__version__, device.type, torch.version.hip is not None],
         [kernel.attention_backend, kernel.prefill_attention_backend],
@@ -94,7 +110,7 @@ def model_key(model_config: Any, device: torch.device, has_draft: bool) -> Key |
     if is_sparse(model_config) or model.kv_cache_dtype in _BLOCK_SCALED_DTYPES:
         # SGLang picks the kernel that quantizes these by the GPU's generation.
         settings.append(torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
-    named = [key.hex() for key in weights if key]
+    named = [key.hex() for key in weights]
     return derive_key("sglang", named, json.dumps(settings, default=str))
 
 

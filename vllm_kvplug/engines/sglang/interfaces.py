@@ -25,6 +25,8 @@ class Req(Protocol):
     token_indices_to_pool: object
     sampling_params: Any
     multimodal_inputs: Any
+    input_embeds: object
+    extra_key: str | None
     finished: Callable[[], bool]
 
 

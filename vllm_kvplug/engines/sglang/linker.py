@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -19,27 +20,35 @@ from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.connector.deployment import host_of, kv_heads_of_every_layer
 from vllm_kvplug.connector.identity import PRIVATE_AFTER_RESET
 from vllm_kvplug.connector.jobs import JobResult, LoadJob
-from vllm_kvplug.connector.lookups import LookupThread, PendingLookup, SchedulerContext, retain_hit
+from vllm_kvplug.connector.lookups import (
+    LookupThread,
+    PendingLookup,
+    SchedulerContext,
+    no_chain,
+    retain_hit,
+)
 from vllm_kvplug.connector.mover import Mover
 from vllm_kvplug.connector.outcomes import explain
 from vllm_kvplug.connector.points import Points
 from vllm_kvplug.connector.pools import EnginePools, HostPool
+from vllm_kvplug.connector.siblings import Siblings
 from vllm_kvplug.engines.sglang import compat
 from vllm_kvplug.engines.sglang.caches import POOL_NAMES, read_caches
 from vllm_kvplug.engines.sglang.config import reads_prompt_positions, refuse_unsupported
 from vllm_kvplug.engines.sglang.deployment import deploy
 from vllm_kvplug.engines.sglang.interfaces import PoolTransfer, RadixCache, Req
-from vllm_kvplug.engines.sglang.lookups import RankLookup, agree
+from vllm_kvplug.engines.sglang.lookups import AgreedHit, RankLookup, agree, sibling_chain
 from vllm_kvplug.engines.sglang.namespace import Namespace
 from vllm_kvplug.engines.sglang.nodes import NodeStore, path_hashes
 from vllm_kvplug.engines.sglang.options import attach_explanation, options_of, owner_of
-from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
+from vllm_kvplug.engines.sglang.paging import PageTables
 from vllm_kvplug.engines.sglang.points import PointTracker, read_prompt
 from vllm_kvplug.errors import GeometryError, PoolError
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.prefix.outcome import MissCause
 from vllm_kvplug.prefix.owner import Owner
+from vllm_kvplug.prefix.page_keys import PageChain
 from vllm_kvplug.rpc.protocol import Served
 from vllm_kvplug.transfer.select import copier_for
 
@@ -73,8 +82,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         kv_heads = kv_heads_of_every_layer([model_config.hf_text_config.to_dict()])
         held = read_caches(params, components, kv_heads)
         copier = copier_for(device := held[0][1].buffers[0].device, settings.gpu_copy)
-        shards = [shard for shard, _ in held]
-        deployment, keys, marks = deploy(model_config, settings, shards, device, params)
+        deployment, secret, marks, tiled = deploy(model_config, settings, held, device, params)
         schema, scope = deployment.schema, deployment.scopes[host_of(settings)]
         is_first_on_host = get_parallel().attn_tp_rank in deployment.first_ranks
 
@@ -82,7 +90,9 @@ class KVPlugLinker(UnifiedCacheLinker):
         self.pools = {POOL_NAMES[type(shard.group)]: pages for shard, pages in held}
         self._schema, self._geometry = schema, schema.geometry
         allocator = params.token_to_kv_pool_allocator
-        self._namespace = Namespace(*keys, allocator, model_config.is_multimodal)
+        self._namespace = Namespace(
+            deployment.namespace, secret, allocator, model_config.is_multimodal
+        )
         self._points = PointTracker(schema.geometry, settings, marks, params.is_eagle)
         # Start this host's pool and map its memory now, while an error can still stop start-up.
         client = PoolClient(settings, scope, map_memory=True)
@@ -90,9 +100,13 @@ class KVPlugLinker(UnifiedCacheLinker):
         with suppress(PoolError):  # A pool that comes later is pinned in the background.
             copier.prepare(client.memory)
         pools = EnginePools(settings.lookup_timeout, HostPool(client))
-        self._context = SchedulerContext(schema, self._points.chooser, pools)
+        siblings = Siblings(*deployment.advert) if deployment.advert else None
+        self._context = SchedulerContext(schema, self._points.chooser, pools, siblings=siblings)
         self._lookups = LookupThread(pools) if is_first_on_host else None
-        self._mover = Mover(settings, schema, scope, held, copier, counts_hits=is_first_on_host)
+        if self._lookups and siblings:
+            self._lookups.tell(siblings.announcement)
+        self._ranks = params.attn_tp_cache_group
+        self._mover = Mover(settings, schema, scope, held, copier, is_first_on_host, tiled)
         self._is_private, self._may_store_unowned = deployment.is_private, True
         self._unknown_owner = Owner(arrived_at=time.time())
         self._timed = WeakSet[Req]()
@@ -124,9 +138,9 @@ class KVPlugLinker(UnifiedCacheLinker):
         chain.tenant = owner_of(request).tenant
         prompt, _ = read_prompt(request)
         local_tokens = len(local) * self._geometry.position_step_tokens
-        lookup = RankLookup(
-            self._context, chain, prompt, local_tokens, chain.last_position, request=request
-        )
+        chain_of = no_chain if self._namespace.has_moved else partial(sibling_chain, request)
+        searched = chain, prompt, local_tokens, chain.last_position
+        lookup = RankLookup(self._context, *searched, chain_of=chain_of, request=request)
         if not _may_load(request):
             lookup.hit = Hit()
         elif self._lookups:
@@ -143,9 +157,9 @@ class KVPlugLinker(UnifiedCacheLinker):
         """How many pages to load, and the function that starts the load. A collective."""
         # The lookup may have been cancelled, or the weights may have changed while it ran.
         if not isinstance(result, RankLookup) or result.chain.root != self._namespace.root:
-            agree(Hit(), self._geometry, reduce)
+            agree(Hit(), self._context, reduce, self._ranks)
             return 0, None
-        found = agree(result.hit, self._geometry, reduce)
+        found = agree(result.hit, self._context, reduce, self._ranks)
         self._points.record_lookup(result, found)
         tokens = range(result.local_tokens, found.position)
         pages = len(tokens) // self._geometry.position_step_tokens
@@ -158,7 +172,7 @@ class KVPlugLinker(UnifiedCacheLinker):
                 self._report(result, len(tokens) * is_ok, None if is_ok else MissCause.LOAD_FAILED)
 
             return self._when_done(
-                self._mover.load(self._load_job(result.chain, tokens, transfers)), report
+                self._mover.load(self._load_job(result.chain, found, tokens, transfers)), report
             )
 
         return pages, load
@@ -259,7 +273,7 @@ class KVPlugLinker(UnifiedCacheLinker):
         self._lookups.tell(Served([outcome], self._is_private or self._namespace.has_moved))
 
     def _load_job(
-        self, chain: PageChain, tokens: range, transfers: Sequence[PoolTransfer]
+        self, chain: PageChain, found: AgreedHit, tokens: range, transfers: Sequence[PoolTransfer]
     ) -> LoadJob:
         geometry, position = self._geometry, tokens.stop
         by_name = {transfer.name: transfer.device_indices for transfer in transfers}
@@ -268,11 +282,14 @@ class KVPlugLinker(UnifiedCacheLinker):
             first = 0 if group.in_chunks else geometry.point_span(group, position).start
             if len(its) != position - max(first, tokens.start):
                 raise GeometryError(f"SGLang gave {len(its)} {group.kind} slots for {tokens}")
+        tables = PageTables(geometry, position, slots, self.record_transfer_ready)
+        if found.sibling:
+            own = chain.keys(min(found.own_chunks * geometry.chunk_tokens, position))
+            return LoadJob(own, None, tokens, tables, found.sibling)
         point = None
         if geometry.has_point_at(position):
             # The pool pins a point by its key, and knows its kind.
             point = self._schema.point(chain, position, PointKind.BOUNDARY)
-        tables = PageTables(geometry, position, slots, self.record_transfer_ready)
         return LoadJob(chain.keys(position), point, tokens, tables)
 
     def _store(self, node: NodeStore, points: Points) -> Future[bool]:

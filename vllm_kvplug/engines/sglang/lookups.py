@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from vllm_kvplug.connector.lookups import PendingLookup
+from vllm_kvplug.connector.lookups import PendingLookup, SchedulerContext
+from vllm_kvplug.engines.sglang.deployment import all_gather
 from vllm_kvplug.engines.sglang.interfaces import Req
-from vllm_kvplug.engines.sglang.paging import PageChain
 from vllm_kvplug.prefix.entries import PointKind
+from vllm_kvplug.prefix.keys import Chain
 from vllm_kvplug.prefix.lookup import Hit
-from vllm_kvplug.projection.geometry import Geometry
+from vllm_kvplug.prefix.page_keys import PageChain
+from vllm_kvplug.prefix.siblings import Sibling, SiblingEntries
 
 _KINDS = (None, *PointKind)
 
@@ -33,19 +35,46 @@ class AgreedHit(NamedTuple):
     """The kind of the resume point at `position`, if there is one."""
     matched_tokens: int
     """How far the prompt follows stored chunks."""
+    sibling_grid_tokens: int
+    sibling: SiblingEntries | None = None
+    own_chunks: int = 0
+    """With a `sibling`, how many of our own chunks every host has."""
 
 
-def agree(hit: Hit | None, geometry: Geometry, all_reduce: Callable[..., None]) -> AgreedHit:
-    """A collective. A rank that did not look up passes None, and has no vote."""
+def agree(
+    hit: Hit | None, context: SchedulerContext, all_reduce: Callable[..., None], ranks: Any
+) -> AgreedHit:
+    """A collective of `ranks`. One that did not look up passes None, and has no vote."""
     if hit is None:
-        votes = torch.full([4], torch.iinfo(torch.int64).max)
+        votes = torch.full([6], torch.iinfo(torch.int64).max)
     else:
         kind = _KINDS.index(hit.point.kind if hit.point else None)
-        votes = torch.tensor([hit.position, -hit.position, kind, hit.matched_tokens])
+        of_siblings = -context.sibling_grid_tokens, hit.sibling is None
+        votes = torch.tensor([hit.position, -hit.position, kind, hit.matched_tokens, *of_siblings])
     all_reduce(votes, torch.distributed.ReduceOp.MIN)
-    least, minus_most, kind, matched_tokens = votes.tolist()
+    least, minus_most, kind, matched_tokens, minus_grid, all_are_own = votes.tolist()
+    miss, geometry = (
+        AgreedHit(0, None, matched_tokens, max(-minus_grid, 1)),
+        context.schema.geometry,
+    )
+    if not all_are_own:
+        # Only the ranks that looked up know the sibling and its keys.
+        first, *others = hits = [each for each in all_gather(hit, ranks) if each]
+        if least != -minus_most or any(each.sibling != first.sibling for each in others):
+            return miss
+        own_chunks = min(each.resident_chunks for each in hits)
+        return miss._replace(position=least, sibling=first.sibling, own_chunks=own_chunks)
     if least == -minus_most:
-        return AgreedHit(least, _KINDS[kind], matched_tokens)
+        return miss._replace(position=least, kind=_KINDS[kind])
     # The hosts differ. They share only whole chunks, and no resume point that we know of.
-    position = 0 if geometry.needs_point else least - least % geometry.chunk_tokens
-    return AgreedHit(position, None, matched_tokens)
+    return miss._replace(
+        position=0 if geometry.needs_point else least - least % geometry.chunk_tokens
+    )
+
+
+def sibling_chain(request: Req, sibling: Sibling) -> Chain | None:
+    """None unless the request is tokens alone. SGLang's `extra_key` also names its adapter."""
+    has_other_inputs = request.multimodal_inputs is not None or request.input_embeds is not None
+    if has_other_inputs or request.extra_key is not None:
+        return None
+    return sibling.chain(request.full_untruncated_fill_ids[:], request._user_cache_salt)

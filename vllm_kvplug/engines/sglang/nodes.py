@@ -8,9 +8,10 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 from vllm_kvplug.connector.jobs import Snapshot, StoreJob
 from vllm_kvplug.engines.sglang.interfaces import RadixCache, TreeCore
-from vllm_kvplug.engines.sglang.paging import PageChain, PageTables
+from vllm_kvplug.engines.sglang.paging import PageTables
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.prefix.page_keys import PageChain
 from vllm_kvplug.prefix.shards import Schema
 
 

@@ -1,36 +1,20 @@
-"""SGLang's page hashes as a chain, and its slot indices as block tables."""
+"""The grid of SGLang's pages and states, and its slot indices as block tables."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
-from blake3 import blake3
+from sglang.srt.runtime_context import get_exec, mamba_checkpoint_grid
 
-from vllm_kvplug.prefix.keys import Chain, Key
 from vllm_kvplug.projection.geometry import Geometry
 
 
-class PageChain(Chain):
-    """Keys from the hashes of a sequence's pages, the first page first.
-
-    A page's hash covers all tokens up to its end, with their media, adapter and salt.
-    """
-
-    def __init__(self, root: Key, hashes: Sequence[str], geometry: Geometry) -> None:
-        super().__init__(root, (), geometry.chunk_tokens)
-        self.root, self._hashes = root, hashes
-        self._page_tokens = geometry.position_step_tokens
-
-    @property
-    def last_position(self) -> int:
-        return len(self._hashes) * self._page_tokens
-
-    def _hash(self, role: bytes, parent_depth: int, position: int) -> Key:
-        if position % self._page_tokens or not 0 < position <= self.last_position:
-            raise ValueError(f"no known page ends at position {position}")
-        page_hash = self._hashes[position // self._page_tokens - 1]
-        return Key(blake3(self._keys[parent_depth] + role + bytes.fromhex(page_hash)).digest())
+def grid_tokens(geometry: Geometry) -> int:
+    """SGLang tracks one state per prefill step: the last on this grid, from the step's start."""
+    if geometry.has_states and get_exec().mamba.enable_mamba_extra_buffer:
+        return int(mamba_checkpoint_grid(geometry.position_step_tokens))
+    return geometry.position_step_tokens
 
 
 class PageTables(Sequence[Sequence[int]]):

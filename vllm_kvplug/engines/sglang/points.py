@@ -11,8 +11,6 @@ Every rank runs these calls in the same order on the same values, and so makes t
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from sglang.srt.runtime_context import get_exec, mamba_checkpoint_grid
-
 from vllm_kvplug.config.settings import Settings
 from vllm_kvplug.connector.points import PointChooser, Points
 from vllm_kvplug.engines.sglang.config import reads_prompt_positions
@@ -20,6 +18,7 @@ from vllm_kvplug.engines.sglang.interfaces import Req
 from vllm_kvplug.engines.sglang.lookups import AgreedHit, RankLookup
 from vllm_kvplug.engines.sglang.metrics import LinkerMetrics
 from vllm_kvplug.engines.sglang.options import options_of
+from vllm_kvplug.engines.sglang.paging import grid_tokens
 from vllm_kvplug.prefix.entries import PointKind
 from vllm_kvplug.prefix.lookup import Hit
 from vllm_kvplug.prefix.marks import ChatMarks
@@ -45,10 +44,7 @@ class PointTracker:
     ) -> None:
         self._geometry, self.metrics = geometry, LinkerMetrics()
         self._has_state = geometry.has_states
-        # SGLang tracks one state per prefill step: the last on this grid, from the step's start.
-        self._grid_tokens = geometry.position_step_tokens
-        if self._has_state and get_exec().mamba.enable_mamba_extra_buffer:
-            self._grid_tokens = mamba_checkpoint_grid(geometry.position_step_tokens)
+        self._grid_tokens, self._sibling_grid_tokens = grid_tokens(geometry), 1
         # Under EAGLE a tree with no states keys each token together with the next. So a step's last
         # page enters the tree a step late, and a hit ends at least two tokens before the prompt.
         keys_pairs = is_eagle and not self._has_state
@@ -67,6 +63,7 @@ class PointTracker:
 
     def record_lookup(self, lookup: RankLookup, found: AgreedHit) -> None:
         self._matched_tokens[lookup.request] = found.matched_tokens
+        self._sibling_grid_tokens = found.sibling_grid_tokens
         if found.kind is not None:
             self.chooser.sampler.record_hit(found.kind, lookup.chain.point_key(found.position))
         if self._geometry.needs_point:
@@ -139,7 +136,9 @@ class PointTracker:
             self.metrics.add("ignored_checkpoints", ignored)
             # A decode server leaves the prompt to the prefill server, if that has a linker.
             is_ours = not request.linker_offload_skip_prefix_len
-            planned = self.chooser.in_prompt(prompt, hit) if is_ours else {}
+            planned = (
+                self.chooser.in_prompt(prompt, hit, 0, self._sibling_grid_tokens) if is_ours else {}
+            )
             self._plans[request] = _RequestPoints(planned)
         return self._plans[request]
 

@@ -21,20 +21,23 @@ class Order(StrEnum):
 SCALE_BYTES = {68: 4, 132: 4, 584: 8}
 """Of a `SCALES_LAST` row, by its size: an MXFP4 or fp8 indexer key, or a DeepSeek-V4 fp8 row."""
 
-# A layout's records are named after it. So nothing can be added to these two, since a new entry
+# A layout's records are named after it. So nothing can be added to these three, since a new entry
 # would lose the records that were stored while it was opaque. Add it to `order_in_blocks`.
+LATENT_BACKENDS = (
+    "CutlassMLABackend",
+    "FlashAttnMLABackend",
+    "FlashInferMLABackend",
+    "FlashMLABackend",
+    "KimiK3KvBalancedMLABackend",
+    "TokenspeedMLABackend",
+    "TritonMLABackend",
+)
 _ORDERS = {
     "CPUAttentionBackend": Order.TRANSPOSED_KEYS,
     "FlashAttentionBackend": Order.DECLARED,
     "FlashInferBackend": Order.DECLARED,
     "TritonAttentionBackend": Order.DECLARED,
-    "CutlassMLABackend": Order.DECLARED,
-    "FlashAttnMLABackend": Order.DECLARED,
-    "FlashInferMLABackend": Order.DECLARED,
-    "FlashMLABackend": Order.DECLARED,
-    "KimiK3KvBalancedMLABackend": Order.DECLARED,
-    "TokenspeedMLABackend": Order.DECLARED,
-    "TritonMLABackend": Order.DECLARED,
+    **dict.fromkeys(LATENT_BACKENDS, Order.DECLARED),
 }
 _PLAIN_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
 

@@ -14,6 +14,7 @@ from vllm.v1.request import RequestStatus as VllmStatus
 
 from vllm_kvplug.connector.hand_over import (
     HandOver,
+    Incoming,
     Receipt,
     has_remote_prefill,
     is_for_remote_decode,
@@ -32,8 +33,8 @@ logger = logging.getLogger(__name__)
 _FAILED = (VllmStatus.FINISHED_ABORTED, VllmStatus.FINISHED_ERROR)
 _ADVICE = {
     "missed": "did not arrive in time. Check that this pool's `storage` lists every prefill host",
-    "mismatched": "has other keys than its prompt. Check that the prefill engine has the same "
-    "weights, parallel sizes, dtypes, drafter and chunk_tokens",
+    "mismatched": "comes from a deployment whose cache this one cannot read. The log's start "
+    "names each such deployment and the reason, and `kvplug plan --with` compares two",
 }
 
 
@@ -56,7 +57,7 @@ class HandOvers:
         if has_remote_prefill(params) and not request.num_preemptions:
             receipt = Receipt.read(params)
             state.incoming = self._expect(state, receipt)
-            named = receipt or state.incoming
+            named = receipt or (state.incoming and state.incoming.own)
             self._awaited[request_id] = named.lease_key if named else None
         # Decode computes a whole prompt itself if it needs the prompt's log-probabilities.
         is_wanted = is_for_remote_decode(params) and compat.may_reuse(request)
@@ -72,7 +73,7 @@ class HandOvers:
         if (outgoing := state.outgoing) is None or step.stop < outgoing.position:
             return
         stored = [snapshot.point.key for snapshot in job.snapshots] if job else []
-        was_there = state.hit and state.hit.position == outgoing.position
+        was_there = (hit := state.hit) and hit.position == outgoing.position and not hit.sibling
         if outgoing.point is None or outgoing.point.key in stored or was_there:
             self._pools.tell(OpenHandOver(outgoing.lease_key))
             self._sent[request.request_id], state.outgoing = outgoing.receipt, None
@@ -82,11 +83,13 @@ class HandOvers:
         if (key := self._awaited.get(request_id)) is None:
             return
         self._awaited[request_id] = None
-        self._pools.tell(EndHandOver(key))
+        incoming = state.incoming
+        self._pools.tell(EndHandOver((incoming and incoming.arrived_key) or key))
         outcome = "mismatched" if state.may_load else "not_allowed"
-        if state.incoming:
-            arrived = max(state.loaded.stop, state.local_tokens) >= state.incoming.position
-            outcome = "received" if arrived else "missed"
+        if incoming and max(state.loaded.stop, state.local_tokens) >= incoming.position:
+            outcome = "received"
+        elif incoming and (incoming.own or incoming.is_readable):
+            outcome = "missed"
         self._stats.add(1, "hand_overs", outcome)
         if advice := self._unsaid.pop(outcome, None):
             logger.warning("kvplug recomputes a prompt whose hand-over %s", advice)
@@ -109,19 +112,17 @@ class HandOvers:
             self._stats.add(1, "hand_overs", "sent" if receipt else "not_stored")
         return receipt.as_params() if receipt else None
 
-    def _expect(self, state: RequestState, receipt: Receipt | None) -> HandOver | None:
-        """What to wait for. None if prefill's keys are not ours, so that waiting cannot help."""
-        if not state.may_load:
+    def _expect(self, state: RequestState, receipt: Receipt | None) -> Incoming | None:
+        """What to wait for. None if waiting cannot help."""
+        if not state.may_load or (deepest := self._deepest(state)) is None:
             return None
-        deepest = self._deepest(state)
-        # A router that calls both engines at once has no receipt to send.
-        if receipt is None or deepest is None:
-            return deepest
+        if receipt is None:
+            return Incoming(deepest.position, None, deepest)
         step_tokens = self._schema.geometry.position_step_tokens
         if not 0 < receipt.position <= deepest.position or receipt.position % step_tokens:
             return None
         named = HandOver.at(self._schema, state.chain, receipt.position)
-        return named if named.receipt == receipt else None
+        return Incoming(receipt.position, receipt, named if named.receipt == receipt else None)
 
     def _deepest(self, state: RequestState) -> HandOver | None:
         position = self._planner.hand_over_position(state.prompt)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,10 @@ from vllm_kvplug.connector.weights import (
 from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.interfaces import VllmRequest
 from vllm_kvplug.engines.vllm.staleness import Names
-from vllm_kvplug.prefix.keys import Chain, Extra, Key, derive_key
+from vllm_kvplug.models.portability import VLLM
+from vllm_kvplug.prefix.keys import Chain, Extra, Key, derive_key, token_root
 from vllm_kvplug.prefix.owner import tenant_of
+from vllm_kvplug.prefix.siblings import Sibling
 
 _MEDIA_SETTINGS = ("media_io_kwargs", "mm_processor_kwargs", "video_pruning_rate")
 _LORA_SETTINGS = (
@@ -37,22 +39,24 @@ _LORA_SETTINGS = (
 )
 
 
-def model_key(vllm_config: Any) -> Key | None:
-    """Covers the weights and every setting that changes KV. None if the weights are unknown."""
-    model, cache = vllm_config.model_config, vllm_config.cache_config
-    models = [each for each in (model, compat.drafter(vllm_config)) if each]
-    weights = [_weights(each, vllm_config.load_config) for each in models]
+def model_weights(vllm_config: Any) -> list[Key] | None:
+    """The model's fingerprint, and then any drafter's. None if the weights are unknown."""
+    weights = [_weights(each, vllm_config.load_config) for each in _models(vllm_config)]
     changes_as_it_runs = (
-        getattr(cache, "calculate_kv_scales", False)
+        getattr(vllm_config.cache_config, "calculate_kv_scales", False)
         or vllm_config.weight_transfer_config is not None
     )
-    if None in weights or changes_as_it_runs:
-        return None
+    return None if None in weights or changes_as_it_runs else [key for key in weights if key]
+
+
+def model_key(vllm_config: Any, weights: Sequence[Key]) -> Key:
+    """Covers the weights and every setting that changes KV."""
+    cache, models = vllm_config.cache_config, _models(vllm_config)
     return derive_key(
         "vllm",
         vllm.__version__,  # A release may rearrange a state and keep its shape.
-        [key.hex() for key in weights if key],
-        [_model_settings(each) for each in models],
+        [key.hex() for key in weights],
+        [model_settings(each) for each in models],
         vllm_config.load_config.load_format == "mistral",
         cache.cache_dtype,
         vllm_config.parallel_config.tensor_parallel_size,
@@ -75,12 +79,29 @@ class ChainFactory:
         self._adapters: dict[int, tuple[object, Key]] = {}
 
     def of(self, request: VllmRequest) -> Chain:
+        return self._chain(request, self.namespace, self._chunk_tokens, self._lookahead_tokens)
+
+    def of_sibling(self, request: VllmRequest, sibling: Sibling) -> Chain | None:
+        """None for an input that the sibling's engine or version may turn into other KV."""
+        theirs, keying = sibling.tiling.provenance, sibling.tiling.keying
+        is_plain = (
+            not (request.lora_request or request.mm_features) and request.prompt_embeds is None
+        )
+        if not is_plain and (theirs.engine, theirs.version) != (VLLM, vllm.__version__):
+            return None
+        if keying.page_tokens:
+            return sibling.chain(request.all_token_ids, request.cache_salt)
+        chunk_tokens = sibling.schema.geometry.chunk_tokens
+        return self._chain(request, sibling.advert.namespace, chunk_tokens, keying.lookahead_tokens)
+
+    def _chain(
+        self, request: VllmRequest, namespace: Key, chunk_tokens: int, lookahead_tokens: int
+    ) -> Chain:
         lora = request.lora_request
         adapter = [self._adapter(lora).hex(), self._lora_settings] if lora else None
-        root = derive_key(self.namespace.hex(), adapter, request.cache_salt or None)
-        extras = [*self._media(request), *self._embeddings(request)]
-        tokens = request.all_token_ids
-        chain = Chain(root, tokens, self._chunk_tokens, extras, self._lookahead_tokens)
+        root = token_root(namespace, adapter, request.cache_salt)
+        extras = [*self._media(request), *self._embeddings(request, chunk_tokens)]
+        chain = Chain(root, request.all_token_ids, chunk_tokens, extras, lookahead_tokens)
         chain.tenant = tenant_of(request.cache_salt)
         return chain
 
@@ -119,11 +140,11 @@ class ChainFactory:
             digest = derive_key(item.identifier, place.length, private)
             yield Extra(range(place.offset, place.offset + place.length), digest)
 
-    def _embeddings(self, request: VllmRequest) -> Iterator[Extra]:
+    def _embeddings(self, request: VllmRequest, chunk_tokens: int) -> Iterator[Extra]:
         if request.prompt_embeds is None:
             return
-        for start in range(0, len(request.prompt_embeds), self._chunk_tokens):
-            rows = request.prompt_embeds[start : start + self._chunk_tokens].detach().cpu()
+        for start in range(0, len(request.prompt_embeds), chunk_tokens):
+            rows = request.prompt_embeds[start : start + chunk_tokens].detach().cpu()
             content = blake3(rows.contiguous().view(torch.uint8).numpy().tobytes()).hexdigest()
             is_token = (request.prompt_is_token_ids or [])[start : start + len(rows)]
             digest = derive_key(content, str(rows.dtype), is_token)
@@ -135,11 +156,18 @@ def _is_digest(identifier: str) -> bool:
     return re.search(r"(^|:)[0-9a-f]{64,}$", identifier) is not None
 
 
+def model_folder(model: Any, load_config: Any) -> Path | None:
+    return local_folder(model.model, "config.json", model.revision, load_config.download_dir)
+
+
+def _models(vllm_config: Any) -> list[Any]:
+    return [each for each in (vllm_config.model_config, compat.drafter(vllm_config)) if each]
+
+
 def _weights(model: Any, load_config: Any) -> Key | None:
     if load_config.load_format not in FORMATS_READ_FROM_THE_CHECKPOINT or model.model_weights:
         return None
-    folder = local_folder(model.model, "config.json", model.revision, load_config.download_dir)
-    return weights_key(folder)
+    return weights_key(model_folder(model, load_config))
 
 
 def _change_times(folder: Path | None) -> object:
@@ -149,7 +177,7 @@ def _change_times(folder: Path | None) -> object:
         return None
 
 
-def _model_settings(model: Any) -> str:
+def model_settings(model: Any) -> str:
     config = without_paths(model.hf_config.to_dict())
     settings = [
         config,

@@ -45,7 +45,7 @@ class ConnectorStats(KVConnectorStats):
         if failed or hit is None:
             self.add(1, "misses", "load_failed")
             return
-        labels = hit.tier or "pool", str(hit.point.kind) if hit.point else "chunk"
+        labels = hit.tier or "pool", str(hit.kind or "chunk")
         self.add(1, "hits", *labels)
         self.add(len(state.loaded), "hit_tokens", *labels)
 

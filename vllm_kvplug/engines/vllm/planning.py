@@ -17,6 +17,7 @@ from vllm_kvplug.prefix.keys import Chain
 from vllm_kvplug.prefix.marks import ChatMarks
 from vllm_kvplug.prefix.planner import EngineLimits, Planner, Prompt
 from vllm_kvplug.prefix.requested import read_requested
+from vllm_kvplug.prefix.tiling import Keying
 
 
 def deploy(
@@ -39,7 +40,8 @@ def deploy(
     flags = EngineFlags(tp, dcp, pp, cache.cache_dtype, None, drafts, cache.mamba_ssm_cache_dtype)
     groups = list(join_groups(workers.values(), block_tokens))
     geometry = choose_geometry(groups, model.hf_config.to_dict(), settings, flags)
-    deployment = Deployment.of(geometry, workers.values(), model.served_model_name)
+    keying = Keying(0, compat.lookahead_tokens(vllm_config)) if settings.portable else None
+    deployment = Deployment.of(geometry, workers.values(), model.served_model_name, keying)
     deployment.log()
     return deployment
 

@@ -13,6 +13,8 @@ from vllm_kvplug.engines.vllm.bindings import bound_tensors, require_coverage
 from vllm_kvplug.engines.vllm.compat import EngineGroup
 from vllm_kvplug.engines.vllm.layers import Layer, own_layers
 from vllm_kvplug.engines.vllm.layouts import whole_pages
+from vllm_kvplug.engines.vllm.tiles import attention_band, state_band
+from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.prefix.keys import derive_key
 from vllm_kvplug.prefix.shards import Shard
 from vllm_kvplug.projection.kinds import (
@@ -23,8 +25,10 @@ from vllm_kvplug.projection.kinds import (
     Unstored,
 )
 from vllm_kvplug.projection.layout import PageLayout
+from vllm_kvplug.projection.regions import Projector
+from vllm_kvplug.projection.tiles import StateShape, TpRank, merge_bands
 from vllm_kvplug.transfer.block_records import BlockRecords
-from vllm_kvplug.transfer.copier import Pages
+from vllm_kvplug.transfer.copier import Pages, TiledPages
 
 
 def read_shards(
@@ -38,6 +42,33 @@ def read_shards(
         elif layers := list(own_layers(group, views, modules)):
             shards.append(_read_shard(vllm_config, index, group, layers))
     return shards
+
+
+def tile_shard(
+    vllm_config: Any,
+    engine_group: EngineGroup,
+    views: Mapping[str, torch.Tensor],
+    held: tuple[Shard, Pages],
+    state: StateShape | None,
+) -> TiledPages:
+    """Raises `GeometryError`, with the reason, if the shard's rows cannot be named."""
+    (shard, pages), group = held, held[0].group
+    if not group.is_stored or group.opaque or group.stores_blocks:
+        raise GeometryError(f"its {group.kind} is not stored token by token")
+    if isinstance(group, ChunkedLocalAttention) or engine_group.only_at_step_ends:
+        raise GeometryError(f"its {group.kind} is not converted")
+    size = vllm_config.parallel_config.tensor_parallel_size
+    rank, bands = vllm_config.parallel_config.rank % size, []
+    modules = vllm_config.compilation_config.static_forward_context
+    for layer in own_layers(engine_group, views, modules):
+        replicas = _replicas(vllm_config, layer.spec)
+        tp = TpRank(rank // replicas, size // replicas)
+        if group.is_recurrent:
+            bands.append(state_band(layer, vllm_config, tp, state))
+        else:
+            bands.append(attention_band(layer, vllm_config, tp))
+    projector = Projector(group, pages.layout, shard.dcp_rank)
+    return TiledPages(shard.group_index, projector, pages, merge_bands(bands))
 
 
 def _empty_shard(

@@ -4,6 +4,7 @@ and collects the loads and stores that the workers run with each step."""
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from vllm_kvplug.client.pool import PoolClient
@@ -15,6 +16,7 @@ from vllm_kvplug.connector.lookups import SchedulerContext
 from vllm_kvplug.connector.points import PointChooser
 from vllm_kvplug.connector.pools import EnginePools, HostPool
 from vllm_kvplug.connector.request import RequestState, RequestStatus
+from vllm_kvplug.connector.siblings import Siblings
 from vllm_kvplug.engines.vllm import compat, interfaces, planning
 from vllm_kvplug.engines.vllm.events import PoolWatcher
 from vllm_kvplug.engines.vllm.hand_overs import HandOvers
@@ -74,7 +76,11 @@ class ConnectorScheduler:
         cuts_steps = needs_cuts and compat.hook_step_ends(vllm_config, manager, self._step_end)
         planner = planning.planner_for(vllm_config, settings, deployment, manager, cuts_steps)
         points = PointChooser(planner, lambda kind: stats.skipped(kind, "never_hits"))
-        self._context = context = SchedulerContext(deployment.schema, points, self._pools)
+        siblings = Siblings(*deployment.advert) if deployment.advert else None
+        context = SchedulerContext(deployment.schema, points, self._pools, siblings=siblings)
+        self._context = context
+        if siblings:
+            self._pools.tell(siblings.announcement)
         self._prefills = PrefillStores(
             vllm_config, context, groups, self.pending_stores, stats, cuts_steps
         )
@@ -215,6 +221,8 @@ class ConnectorScheduler:
             self._context, chain, prompt, may_load, may_store, options, request, preemptions, names
         )
         state.arrived_at = request.arrival_time
+        if not self._is_private:
+            state.chain_of = partial(self._chains.of_sibling, request)
         state.shared_chunk = self.watcher.shared_chunk(request, chain)
         if request.resumable:  # Streaming input rewrites tokens that we would already have hashed.
             state.abandon_lookup()

@@ -14,11 +14,17 @@ from vllm_kvplug.connector.deployment import Deployment, WorkerInfo, host_of
 from vllm_kvplug.connector.jobs import JobResult, LoadJob, StoreJob
 from vllm_kvplug.connector.mover import Mover
 from vllm_kvplug.connector.pools import HostPool
+from vllm_kvplug.connector.portable import RankTiles
 from vllm_kvplug.engines.vllm.compat import EngineGroup
-from vllm_kvplug.engines.vllm.identity import model_key
+from vllm_kvplug.engines.vllm.identity import model_key, model_weights
 from vllm_kvplug.engines.vllm.messages import StepMetadata, WorkerMetadata
-from vllm_kvplug.engines.vllm.ranks import read_shards
-from vllm_kvplug.errors import PoolError
+from vllm_kvplug.engines.vllm.provenance import provenance_of
+from vllm_kvplug.engines.vllm.ranks import read_shards, tile_shard
+from vllm_kvplug.errors import GeometryError, PoolError
+from vllm_kvplug.models.derive import derive
+from vllm_kvplug.models.portability import state_shape
+from vllm_kvplug.prefix.keys import Key
+from vllm_kvplug.transfer.copier import TiledPages
 from vllm_kvplug.transfer.select import copier_for
 
 IDLE_WAIT_S = 0.01
@@ -44,12 +50,17 @@ class ConnectorWorker:
         self._first_client.connect()
         with suppress(PoolError):  # A pool that comes later is pinned in the background.
             self._copier.prepare(self._first_client.memory)
+        weights = model_weights(vllm_config)
+        self._tiled: list[TiledPages] = []
         self.info = WorkerInfo(
             vllm_config.parallel_config.rank,
             host_of(settings),
-            model_key(vllm_config),
+            model_key(vllm_config, weights) if weights else None,
             tuple(shard for shard, _ in self._shards),
             _pool_bytes(self._first_client),
+            self._tile(vllm_config, groups, views, weights)
+            if weights
+            else "its weights are unknown",
         )
         self._mover: Mover
         self._relay: HostPool | None = None
@@ -114,10 +125,30 @@ class ConnectorWorker:
             self._relay.client.close()
         self._first_client.close()
 
+    def _tile(
+        self,
+        vllm_config: Any,
+        groups: list[EngineGroup],
+        views: Mapping[str, torch.Tensor],
+        weights: list[Key],
+    ) -> RankTiles | str:
+        served = derive(vllm_config.model_config.hf_config.to_dict())
+        try:
+            provenance, state = provenance_of(vllm_config, served, weights), state_shape(served)
+            self._tiled = [
+                tile_shard(vllm_config, groups[held[0].group_index], views, held, state)
+                for held in self._shards
+            ]
+        except GeometryError as reason:
+            return str(reason)
+        return RankTiles.of(weights[0], provenance, self._shards, self._tiled)
+
     def _deploy(self, deployment: Deployment) -> None:
         schema, scope = deployment.schema, deployment.scopes[self.info.host]
         is_first = self.info.rank in deployment.first_ranks
-        self._mover = Mover(self._settings, schema, scope, self._shards, self._copier, is_first)
+        self._mover = Mover(
+            self._settings, schema, scope, self._shards, self._copier, is_first, self._tiled
+        )
         if is_first:  # It connects only if the scheduler relays a query.
             self._relay = HostPool(PoolClient(self._settings, scope))
 

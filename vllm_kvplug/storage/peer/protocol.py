@@ -12,6 +12,7 @@ from msgspec import Meta
 from vllm_kvplug.prefix.entries import MAX_LABEL_BYTES, CheckedKey
 from vllm_kvplug.rpc.protocol import EndHandOver, Message
 from vllm_kvplug.shm.clears import MAX_LOG_BYTES, ClearLog
+from vllm_kvplug.shm.directory import MAX_DIRECTORY_BYTES
 
 MAX_BATCH = 4096
 MAX_HOLD_S = 120.0
@@ -63,6 +64,13 @@ class SwapClears(Message, frozen=True):
         ClearLog.decode(self.log)
 
 
+class SwapDirectory(Message, frozen=True):
+    """The sender's directory of one model. The reply is another, with the listener's."""
+
+    model: CheckedKey
+    encoded: Annotated[bytes, Meta(max_length=MAX_DIRECTORY_BYTES)]
+
+
 class Open(Message, frozen=True):
     """Ask for an RDMA endpoint, which lasts as long as the connection."""
 
@@ -78,4 +86,4 @@ class Connect(Message, frozen=True):
     endpoint: bytes
 
 
-PeerRequest = Exists | Read | Open | Connect | EndHandOver | SwapClears
+PeerRequest = Exists | Read | Open | Connect | EndHandOver | SwapClears | SwapDirectory

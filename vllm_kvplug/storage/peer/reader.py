@@ -23,6 +23,7 @@ from vllm_kvplug.storage.peer.protocol import (
     Opened,
     Read,
     SwapClears,
+    SwapDirectory,
 )
 from vllm_kvplug.storage.peer.rdma import Endpoint
 from vllm_kvplug.storage.tier import Record, RecordId, in_groups, views_of
@@ -91,6 +92,9 @@ class Reader:
 
     def swap_clears(self, logs: Sequence[bytes], deadline: float) -> list[bytes]:
         return [self._ask(SwapClears(log), SwapClears, deadline).log for log in logs]
+
+    def swap_directories(self, ours: Sequence[SwapDirectory], deadline: float) -> list[bytes]:
+        return [self._ask(each, SwapDirectory, deadline).encoded for each in ours]
 
     def end_hand_overs(self, keys: Sequence[Key], deadline: float) -> list[bool]:
         return [self._ask(EndHandOver(key), Done, deadline) == Done() for key in keys]

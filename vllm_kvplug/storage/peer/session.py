@@ -22,6 +22,7 @@ from vllm_kvplug.storage.peer.protocol import (
     PeerRequest,
     Read,
     SwapClears,
+    SwapDirectory,
 )
 from vllm_kvplug.storage.peer.rdma import Endpoint
 from vllm_kvplug.storage.tier import Memory, Record, RecordId, in_groups, views_of
@@ -46,6 +47,9 @@ class Source(Protocol):
 
     def swap_clears(self, log: bytes) -> bytes:
         """Apply a reader's log of clears, and return ours."""
+
+    def swap_directory(self, model: Key, encoded: bytes) -> bytes:
+        """The same for one model's directory."""
 
     def end_hand_over(self, key: Key) -> None: ...
 
@@ -84,6 +88,8 @@ class ReaderSession:
                 return Done()
             case SwapClears(log):
                 return SwapClears(self._source.swap_clears(log))
+            case SwapDirectory(model, encoded):
+                return SwapDirectory(model, self._source.swap_directory(model, encoded))
             case EndHandOver(key):
                 self._source.end_hand_over(key)
                 return Done()

@@ -101,6 +101,13 @@ class PoolSource:
 
         return self._on_loop(swap)
 
+    def swap_directory(self, model: Key, encoded: bytes) -> bytes:
+        def swap() -> bytes:
+            self._pool.directory.merge(model, encoded)
+            return self._pool.directory.encode(model)
+
+        return self._on_loop(swap)
+
     def end_hand_over(self, key: Key) -> None:
         self._loop.call_soon_threadsafe(self._end_hand_over, key)
 

@@ -12,7 +12,7 @@ from vllm_kvplug.errors import TierError
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.rpc.blocking import deadline_in
 from vllm_kvplug.storage.peer.handshake import peer_secret
-from vllm_kvplug.storage.peer.protocol import IDLE_S, MAX_BATCH
+from vllm_kvplug.storage.peer.protocol import IDLE_S, MAX_BATCH, SwapDirectory
 from vllm_kvplug.storage.peer.rdma import start_driver
 from vllm_kvplug.storage.peer.reader import Reader
 from vllm_kvplug.storage.tier import Memory, Record, RecordId, Tier
@@ -61,6 +61,11 @@ class PeerTier(Tier):
 
     def swap_clears(self, log: bytes, timeout_s: float) -> bytes:
         (theirs,) = self._in_batches(Reader.swap_clears, [log], deadline_in(timeout_s))
+        return theirs
+
+    def swap_directory(self, model: Key, encoded: bytes, timeout_s: float) -> bytes:
+        ours = SwapDirectory(model, encoded)
+        (theirs,) = self._in_batches(Reader.swap_directories, [ours], deadline_in(timeout_s))
         return theirs
 
     def end_hand_over(self, key: Key, timeout_s: float) -> None:
