@@ -23,3 +23,10 @@ StateDtype = Annotated[
     str,
     typer.Option(metavar="DTYPE", parser=str.lower, help="A state's dtype, such as bfloat16."),
 ]
+Engine = Annotated[
+    str | None,
+    typer.Option(metavar="NAME[:VERSION]", help="For --with: vllm or sglang, as in vllm:0.32."),
+]
+PageSize = Annotated[
+    int | None, typer.Option(metavar="N", help="For --with: SGLang's page size. Default: 1.")
+]

@@ -9,6 +9,7 @@ from vllm_kvplug.cli import deployment as flag
 from vllm_kvplug.cli.options import ChunkTokens, Json
 from vllm_kvplug.cli.plan_report import plan_fields, print_plan
 from vllm_kvplug.config.settings import Settings
+from vllm_kvplug.errors import ConfigError
 from vllm_kvplug.models.catalog import geometry_file
 from vllm_kvplug.models.flags import EngineFlags
 from vllm_kvplug.models.plan import DeploymentPlan
@@ -29,6 +30,17 @@ def plan(
     pool_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Count conversations in a pool of this size.")
     ] = None,
+    other: Annotated[
+        str | None,
+        typer.Option(
+            "--with",
+            metavar="FLAGS",
+            help="Say instead whether it shares a cache with the deployment that differs by these "
+            'flags, as in "--tp 4 --engine sglang". They may name another model.',
+        ),
+    ] = None,
+    engine: flag.Engine = None,
+    page_size: flag.PageSize = None,
     as_json: Json = False,
 ) -> None:
     """Show a model's blocks, chunks and states, and the engine command. Needs no GPU or engine.
@@ -39,6 +51,20 @@ def plan(
     deployment = EngineFlags(
         tp, dcp, pp, kv_cache_dtype, block_size, speculative_tokens, mamba_ssm_cache_dtype
     )
+    if other is not None:
+        from vllm_kvplug.cli.plan_sharing import print_sharing
+        from vllm_kvplug.cli.plan_with import Described
+
+        first = Described(
+            model, "vllm" if engine is None else engine, page_size, chunk_tokens, deployment
+        )
+        print_sharing(first, other, as_json)
+        return
+    if engine is not None or page_size is not None:
+        raise ConfigError(
+            "--engine and --page-size describe a deployment for --with, which is missing; "
+            "without them, a plan covers both engines"
+        )
     planned = DeploymentPlan.of(model, deployment, settings.chunk_tokens)
     file = geometry_file(model)
     given = {

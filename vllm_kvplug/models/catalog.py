@@ -134,7 +134,9 @@ def _from_config(config: dict[str, Any], *served: str) -> Model:
     model = derive(config)
     name = match_bundled(model)
     chunk_tokens = bundled()[name].chunk_tokens if name else None
-    return msgspec.structs.replace(model, repositories=served, chunk_tokens=chunk_tokens)
+    return msgspec.structs.replace(
+        model, repositories=served, chunk_tokens=chunk_tokens, config=config
+    )
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class EngineFlags:
 
     def check(self, model: Model) -> None:
         """Refuse what vLLM would refuse for `model`."""
-        self._check_ranges()
+        self.check_ranges()
         self._check_parallelism(model)
         is_kda = model.state and model.state.family == "kda"
         dtypes = [each for each in _STATE_DTYPES if not (is_kda and each == "float16")]
@@ -30,7 +30,7 @@ class EngineFlags:
                 f"{self.mamba_ssm_cache_dtype!r:.40}; use one of {', '.join(dtypes)}"
             )
 
-    def _check_ranges(self) -> None:
+    def check_ranges(self) -> None:
         sizes = {"tp": self.tp, "dcp": self.dcp, "pp": self.pp, "block-size": self.block_size}
         for name, value in sizes.items():
             if value is not None and not 1 <= value <= 1 << 24:

@@ -1,6 +1,6 @@
 """What a model's layers keep between tokens. These structs are the format of a geometry file."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -101,6 +101,8 @@ class Model(Table, frozen=True, kw_only=True):
     block_size: Count | None = None
     """As vLLM's `--block-size`: a hybrid's block is rounded up to a multiple of it."""
     chunk_tokens: int | None = None
+    config: dict[str, Any] = {}
+    """Its config.json, or those keys of it that decide sharing. Only `plan --with` reads it."""
     attention: Attention | None = None
     mla: Latent | None = None
     window: WindowAttention | None = None
@@ -136,6 +138,11 @@ class Model(Table, frozen=True, kw_only=True):
         tables = (name for name in TABLE_LETTERS if getattr(self, name))
         counts = {name: sum(map(self.pattern.count, TABLE_LETTERS[name])) for name in tables}
         return counts | {each.name: each.pattern.count(PRESENT) for each in self.extra}
+
+    def setting(self, name: str) -> Any:
+        """The value in `config`, where a multimodal model nests its decoder's; or None."""
+        text = self.config.get("text_config")
+        return (text.get(name) if isinstance(text, dict) else None) or self.config.get(name)
 
     def _check_layers(self) -> None:
         letters = set(self.pattern)
