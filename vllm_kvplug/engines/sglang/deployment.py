@@ -96,7 +96,8 @@ def _tile(
     served = derive(model_config.hf_config.to_dict())
     kv_heads = kv_heads_of_every_layer([model_config.hf_text_config.to_dict()])
     try:
-        provenance, state = provenance_of(model_config, served, device), state_shape(served)
+        kv_pool, state = params.token_to_kv_pool_allocator.get_kvcache(), state_shape(served)
+        provenance = provenance_of(model_config, served, device, kv_pool)
         tiled = [tiled_pages(params, shard, pages, kv_heads, state) for shard, pages in held]
     except GeometryError as reason:
         return str(reason), []

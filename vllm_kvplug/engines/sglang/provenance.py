@@ -16,7 +16,9 @@ from vllm_kvplug.models.shape import Model
 from vllm_kvplug.prefix.provenance import Provenance
 
 
-def provenance_of(model_config: Any, served: Model, device: torch.device) -> Provenance:
+def provenance_of(
+    model_config: Any, served: Model, device: torch.device, kv_pool: Any
+) -> Provenance:
     """Raises `GeometryError` if the deployment shares nothing."""
     model = get_model()
     if reason := portability.stays_in_deployment(served):
@@ -36,12 +38,15 @@ def provenance_of(model_config: Any, served: Model, device: torch.device) -> Pro
         "--training-free-loop": model.training_free_loop,
         "a config other than config.json": "params.json" in files or model.load_format == "mistral",
     }
+    # With `auto`, a quantized checkpoint can ask for an fp8 cache.
+    is_fp8 = str(kv_pool.dtype).startswith("torch.float8")
+    kv_dtype = "fp8" if is_fp8 else model.kv_cache_dtype.replace("bf16", "bfloat16")
     in_version = portability.stays_in_version(portability.SGLANG, sglang.__version__, config)
-    in_engine = portability.stays_in_engine(config, model.kv_cache_dtype) or next(
+    in_engine = portability.stays_in_engine(config, kv_dtype) or next(
         (f"SGLang runs with {flag}" for flag, value in flags.items() if value), in_version
     )
     version_facts = {"the model's settings": digest(model_settings(model_config))}
-    if model.kv_cache_dtype.startswith("fp8"):  # Only some backends scale what they write.
+    if is_fp8:  # Only some backends scale what they write.
         kernel = get_exec().kernel
         backends = kernel.prefill_attention_backend, kernel.decode_attention_backend
         version_facts["the backend of an fp8 cache"] = digest(kernel.attention_backend, backends)
