@@ -35,6 +35,8 @@ def provenance_of(
         "--quantization": model_config.quantization or model.modelopt_quant,
         "--quantization-param-path": model.quantization_param_path,
         "--model-impl": model.model_impl != "auto" and model.model_impl,
+        "--decrypted-config-file": model.decrypted_config_file,
+        "--model-config-parser": model.model_config_parser not in ("auto", "hf"),
         "--training-free-loop": model.training_free_loop,
         "a config other than config.json": "params.json" in files or model.load_format == "mistral",
     }
