@@ -157,9 +157,9 @@ class KVPlugLinker(UnifiedCacheLinker):
         """How many pages to load, and the function that starts the load. A collective."""
         # The lookup may have been cancelled, or the weights may have changed while it ran.
         if not isinstance(result, RankLookup) or result.chain.root != self._namespace.root:
-            agree(Hit(), self._context, reduce, self._ranks)
+            self._agree(Hit(), reduce)
             return 0, None
-        found = agree(result.hit, self._context, reduce, self._ranks)
+        found = self._agree(result.hit, reduce)
         self._points.record_lookup(result, found)
         tokens = range(result.local_tokens, found.position)
         pages = len(tokens) // self._geometry.position_step_tokens
@@ -237,6 +237,12 @@ class KVPlugLinker(UnifiedCacheLinker):
 
     def cancel_queued_load(self, rid: str) -> bool:
         return False
+
+    def _agree(self, hit: Hit | None, reduce: Callable[..., None]) -> AgreedHit:
+        """Even a rank that has lost its lookup takes the grid, or it would cut other steps."""
+        found = agree(hit, self._context, reduce, self._ranks)
+        self._points.sibling_grid_tokens = found.sibling_grid_tokens
+        return found
 
     def _time_prefill(self, request: Req) -> None:
         if (times := request.time_stats).forward_entry_time and request not in self._timed:

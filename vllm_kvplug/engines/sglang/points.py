@@ -44,7 +44,7 @@ class PointTracker:
     ) -> None:
         self._geometry, self.metrics = geometry, LinkerMetrics()
         self._has_state = geometry.has_states
-        self._grid_tokens, self._sibling_grid_tokens = grid_tokens(geometry), 1
+        self._grid_tokens, self.sibling_grid_tokens = grid_tokens(geometry), 1
         # Under EAGLE a tree with no states keys each token together with the next. So a step's last
         # page enters the tree a step late, and a hit ends at least two tokens before the prompt.
         keys_pairs = is_eagle and not self._has_state
@@ -63,7 +63,6 @@ class PointTracker:
 
     def record_lookup(self, lookup: RankLookup, found: AgreedHit) -> None:
         self._matched_tokens[lookup.request] = found.matched_tokens
-        self._sibling_grid_tokens = found.sibling_grid_tokens
         if found.kind is not None:
             self.chooser.sampler.record_hit(found.kind, lookup.chain.point_key(found.position))
         if self._geometry.needs_point:
@@ -137,7 +136,7 @@ class PointTracker:
             # A decode server leaves the prompt to the prefill server, if that has a linker.
             is_ours = not request.linker_offload_skip_prefix_len
             planned = (
-                self.chooser.in_prompt(prompt, hit, 0, self._sibling_grid_tokens) if is_ours else {}
+                self.chooser.in_prompt(prompt, hit, 0, self.sibling_grid_tokens) if is_ours else {}
             )
             self._plans[request] = _RequestPoints(planned)
         return self._plans[request]
