@@ -1,6 +1,6 @@
 """The first rank on each host looks a request up, and then all ranks agree on one hit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -59,17 +59,24 @@ def agree(
     )
     if not all_are_own:
         # Only the ranks that looked up know the sibling and its keys.
-        first, *others = hits = [each for each in all_gather(hit, ranks) if each]
-        if least != -minus_most or any(each.sibling != first.sibling for each in others):
+        hits = [each for each in all_gather(hit, ranks) if each]
+        if least != -minus_most or len({_keys(each.sibling) for each in hits}) > 1:
             return miss
         own_chunks = min(each.resident_chunks for each in hits)
-        return miss._replace(position=least, sibling=first.sibling, own_chunks=own_chunks)
+        return miss._replace(position=least, sibling=hits[0].sibling, own_chunks=own_chunks)
     if least == -minus_most:
         return miss._replace(position=least, kind=_KINDS[kind])
     # The hosts differ. They share only whole chunks, and no resume point that we know of.
     return miss._replace(
         position=0 if geometry.needs_point else least - least % geometry.chunk_tokens
     )
+
+
+def _keys(entries: SiblingEntries | None) -> Hashable:
+    """Pools can know the same entries under other model names, or as other kinds of point."""
+    if entries is None:
+        return None
+    return entries.advert.namespace, *entries.chain, entries.point and entries.point.key
 
 
 def sibling_chain(request: Req, sibling: Sibling) -> Chain | None:
