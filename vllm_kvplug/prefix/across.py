@@ -20,7 +20,8 @@ from vllm_kvplug.prefix.queries import (
     Match,
     Matched,
     ScopedQuery,
-    SearchChunks,
+    SearchCells,
+    SearchPoints,
 )
 from vllm_kvplug.prefix.siblings import Sibling, SiblingEntries
 
@@ -44,16 +45,14 @@ class SiblingSearch(Search):
         reached = point.position if point else self.position + self._size - 1
         return SiblingEntries(self.sibling.advert, self._chain.keys(reached), point)
 
-    def in_tiers(self, costs: TierCosts) -> Steps[None]:
-        known = self._resident_chunks
-        if (stop := (known + 1) * self._size) <= self.limit and self.may_gain(costs):
-            first_depth = self._min_point_position // self._size
-            recompute_s = costs.recompute_s(self.limit - self.best_position)
-            query = SearchChunks(self._chain.keys(stop), known, first_depth, recompute_s)
-            answers: Sequence[ChunksFound] = yield query
+    def _search_chunks(
+        self, known: int, last: int, costs: TierCosts
+    ) -> Steps[Sequence[ChunksFound]]:
+        if last > known + 1:
+            answers = yield from super()._search_chunks(known, known + 1, costs)
             if min(answer.stored_chunks for answer in answers) <= known:
-                self.limit = stop - 1 if any(answer.depths for answer in answers) else 0
-        yield from super().in_tiers(costs)
+                return answers
+        return (yield from super()._search_chunks(known, last, costs))
 
     def _match(self) -> Steps[Sequence[Matched]]:
         depth, last = 1, self._chain.last_position // self._size
@@ -64,6 +63,12 @@ class SiblingSearch(Search):
             if depth >= last or min(match.resident_chunks for match in matches) < depth:
                 return matches
             depth *= _MATCH_GROWTH
+
+    def _search_cells(self, keys: list[Key], depths: Sequence[int]) -> SearchCells:
+        return SearchCells(keys, {})  # The first release's markers would double a miss's questions.
+
+    def _search_points(self, keys: list[Key], depths: Sequence[int]) -> SearchPoints:
+        return SearchPoints(keys, may_be_spread=True)
 
     def _is_usable(self, position: int) -> bool:
         return self.sibling.can_resume_at(position)

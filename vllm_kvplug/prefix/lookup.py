@@ -215,10 +215,7 @@ class Search:
         in_memory = _in_any(match.positions for match in matches) if len(matches) > 1 else set()
         known, last = self._resident_chunks, -(-self.limit // self._size)
         for search, most_depths in enumerate(DEPTHS_PER_SEARCH):
-            recompute_s = costs.recompute_s(self.limit - self.best_position)
-            answers: Sequence[ChunksFound] = yield SearchChunks(
-                self._keys(last), known, self._min_point_position // self._size, recompute_s
-            )
+            answers = yield from self._search_chunks(known, last, costs)
             stored = min(answer.stored_chunks for answer in answers)
             if not search:
                 self._stored_chunks = stored
@@ -242,6 +239,23 @@ class Search:
     def _match(self) -> Steps[Sequence[Matched]]:
         matches: Sequence[Matched] = yield Match(self._chain.keys(self._chain.last_position))
         return matches
+
+    def _search_chunks(
+        self, known: int, last: int, costs: TierCosts
+    ) -> Steps[Sequence[ChunksFound]]:
+        recompute_s = costs.recompute_s(self.limit - self.best_position)
+        answers: Sequence[ChunksFound] = yield SearchChunks(
+            self._keys(last), known, self._min_point_position // self._size, recompute_s
+        )
+        return answers
+
+    def _search_cells(self, keys: list[Key], depths: Sequence[int]) -> SearchCells:
+        chunks = self._keys(max(depths))
+        return SearchCells(keys, {depth: chunks[depth] for depth in depths})
+
+    def _search_points(self, keys: list[Key], depths: Sequence[int]) -> SearchPoints:
+        chunks = self._keys(max(depths))
+        return SearchPoints(keys, [chunks[depth] for depth in depths])
 
     def _is_usable(self, position: int) -> bool:
         """Whether the engine can resume from a point at `position`."""
@@ -272,8 +286,7 @@ class Search:
             useful = (start for start in reversed(starts) if start >= floor)
             cells += (range(start, min(start + starts.step, stop), step) for start in useful)
         keys = [self._chain.cell_key(cell.start) for cell in cells]
-        chunks = self._keys(max(depths))
-        answers: Sequence[CellsFound] = yield SearchCells(keys, {d: chunks[d] for d in depths})
+        answers: Sequence[CellsFound] = yield self._search_cells(keys, depths)
         marked = sorted(_in_any(answer.cells for answer in answers))[:CELLS_PER_SEARCH]
         return _in_any([*(cells[i] for i in marked), *(answer.positions for answer in answers)])
 
@@ -301,8 +314,7 @@ class Search:
         self, positions: Iterable[int], depths: Sequence[int], costs: TierCosts
     ) -> Steps[bool]:
         """Load the deepest point at `positions` that a tier really has. False if none does."""
-        chunks = self._keys(max(depths))
-        query = partial(SearchPoints, chunks=[chunks[depth] for depth in depths])
+        query = partial(self._search_points, depths=depths)
         for point, is_resident in (yield from self._find(query, positions)):
             depth = point.position // self._size
             if depth > self._stored_chunks:

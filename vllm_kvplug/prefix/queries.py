@@ -105,6 +105,8 @@ class SearchPoints(_Tagged, frozen=True):
     chunks: Keys = []
     """The chunks that the points hang off. Tiers that had nothing under those are not asked."""
     wait_s: Seconds = 0.0
+    may_be_spread: bool = False
+    """Whether a point's parts may lie on several peers. Its last part then stands for all."""
 
 
 class Fetch(_Tagged, frozen=True):

@@ -4,7 +4,7 @@ It keeps its own keys and records. We look a prompt up under those keys, and con
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -61,16 +61,10 @@ class Sibling:
         return Chain(root, tokens, geometry.chunk_tokens, (), keying.lookahead_tokens)
 
     def can_resume_at(self, position: int) -> bool:
-        """Whether its resume point at `position` is of use to us.
-
-        An engine may serve local hits from the first block of a window, so all of that is needed.
-        """
+        """Whether its resume point at `position` is of use to us."""
         if not self.schema.geometry.needs_point:
             return True  # Such a point can be loaded in part.
-        return position % self.step_tokens == 0 and all(
-            theirs.point_span(position, 1).start <= ours.point_span(position, 1).start
-            for ours, theirs in self.windows
-        )
+        return position % self.step_tokens == 0 and _covers(self.windows, position)
 
 
 def read_advert(advert: Advert) -> tuple[Tiling, Schema]:
@@ -87,9 +81,22 @@ def grid_for(reader: Tiling, writer: Tiling) -> int:
         windows = _windows(reader, writer)
     except GeometryError:
         return 1
-    blocks = (r.tokens_per_block for r, w in windows if w.tokens_per_block % r.tokens_per_block)
-    grid_tokens = math.lcm(reader.keying.step_tokens, *blocks)
-    return grid_tokens if grid_tokens <= MAX_GRID_TOKENS else 1
+    step_tokens = reader.keying.step_tokens
+    in_blocks = math.lcm(step_tokens, *(ours.tokens_per_block for ours, _ in windows))
+    past_windows = max((group.window_tokens for group in reader.groups), default=0)
+    for grid_tokens in (step_tokens, in_blocks):
+        trials = (grid_tokens * (past_windows + turn) for turn in range(MAX_GRID_TOKENS))
+        if grid_tokens <= MAX_GRID_TOKENS and all(_covers(windows, at) for at in trials):
+            return grid_tokens
+    return step_tokens if step_tokens <= MAX_GRID_TOKENS else 1
+
+
+def _covers(windows: Iterable[tuple[Group, Group]], position: int) -> bool:
+    """An engine may serve local hits from the first block of a window, so it needs all of that."""
+    return all(
+        theirs.point_span(position, 1).start <= ours.point_span(position, 1).start
+        for ours, theirs in windows
+    )
 
 
 def _windows(reader: Tiling, writer: Tiling) -> list[tuple[Group, Group]]:

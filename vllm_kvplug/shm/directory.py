@@ -60,7 +60,9 @@ class Directory:
         known = next((row for row in rows if row.advert.namespace == advert.namespace), None)
         if known is None or now - known.announced_at >= RENEWAL_S:
             latest_at = max((row.announced_at for row in rows), default=0)
-            self._keep(model, [*rows, Row(advert, max(now, latest_at + 1))])
+            row = Row(advert, max(now, latest_at + 1))
+            if len(_encode([row])) <= MAX_DIRECTORY_BYTES:
+                self._keep(model, [*rows, row])
 
     def merge(self, model: Key, encoded: bytes) -> bool:
         """Take in another pool's or a tier's directory. True if that one lacks something."""
@@ -80,7 +82,7 @@ class Directory:
             if row.announced_at > expired_at:
                 latest.setdefault(row.advert.namespace, row)
         kept = list(latest.values())[:MAX_ADVERTS]
-        while len(encoded := zlib.compress(msgspec.msgpack.encode(kept))) > MAX_DIRECTORY_BYTES:
+        while len(encoded := _encode(kept)) > MAX_DIRECTORY_BYTES:
             kept.pop()
         self._rows[model], self._encoded[model] = kept, encoded
         self.scopes = {a.namespace: a.scope for each in self._rows for a in self.adverts(each)}
@@ -92,6 +94,10 @@ class Directory:
 
 def _stamps(rows: Iterable[Row]) -> dict[Key, int]:
     return {row.advert.namespace: row.announced_at for row in rows}
+
+
+def _encode(rows: list[Row]) -> bytes:
+    return zlib.compress(msgspec.msgpack.encode(rows))
 
 
 def _decode(encoded: bytes) -> list[Row]:

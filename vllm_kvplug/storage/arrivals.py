@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import compress
 
 from msgspec.structs import replace
 
@@ -53,10 +54,12 @@ class Arrivals:
     async def _wait_for(
         self, session: Session, ids: list[RecordId], deadline: float
     ) -> AsyncTier | None:
-        """The first tier to claim `ids`. None if the pool gets them first, or at the deadline."""
+        """The tier that claims the last of `ids` that none has. None if the pool gets them first,
+        or at the deadline. The hosts of one prefill engine each have some."""
         # Each polls by itself, so that a frozen peer delays no other.
         in_memory = spawn(_poll_memory(session, ids[0].key))
-        claims = {spawn(_poll_tier(tier, ids)): tier for tier in self._tiers}
+        unclaimed = set(ids)
+        claims = {spawn(_poll_tier(tier, unclaimed)): tier for tier in self._tiers}
         timeout_s = deadline - time.monotonic()
         done, pending = await asyncio.wait(
             [in_memory, *claims], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED
@@ -82,9 +85,13 @@ async def _poll_memory(session: Session, key: Key) -> None:
         delay_s = await _pause(delay_s)
 
 
-async def _poll_tier(tier: AsyncTier, ids: list[RecordId]) -> None:
+async def _poll_tier(tier: AsyncTier, unclaimed: set[RecordId]) -> None:
     delay_s = _FIRST_POLL_S
-    while not (tier.health.usable and all(await tier.exists(ids))):
+    while True:
+        if tier.health.usable and (ids := list(unclaimed)):
+            unclaimed -= set(compress(ids, await tier.exists(ids)))
+            if not unclaimed:
+                return
         delay_s = await _pause(delay_s)
 
 

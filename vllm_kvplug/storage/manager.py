@@ -196,7 +196,9 @@ class TierManager:
         here = session.find(query.keys)
         deeper = query.keys[: here.resident[0]] if here.resident else query.keys
         searches = self._searches(session, keys=query.chunks)
-        await run_within(query.wait_s, [search.find_points(deeper) for search in searches])
+        await run_within(
+            query.wait_s, [s.find_points(deeper, query.may_be_spread) for s in searches]
+        )
         kinds = dict(zip(here.stored, here.kinds, strict=True))
         for search in searches:
             kinds |= search.kinds

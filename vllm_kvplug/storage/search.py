@@ -76,9 +76,9 @@ class TierSearch:
             level = {marker: depth for marker, depth in below.items() if self._known[marker]}
         self.positions = [depth * size + spelled_tokens(marker) for marker, depth in level.items()]
 
-    async def find_points(self, keys: Sequence[Key]) -> None:
+    async def find_points(self, keys: Sequence[Key], may_be_spread: bool = False) -> None:
         """Sets the `kinds` of the points that are there, by their index in `keys`."""
-        labels = point_labels(self._scope)
+        labels = point_labels(self._scope)[-1 if may_be_spread else 0 :]
         await self._ask(RecordId(key, labels[-1]) for key in keys)
         likely = [(i, key) for i, key in enumerate(keys) if self._known[RecordId(key, labels[-1])]]
         del likely[MAX_POINTS:]

@@ -20,6 +20,7 @@ from vllm_kvplug.projection.regions import Region
 from vllm_kvplug.projection.tiles import planes_of
 from vllm_kvplug.shm.memory import PoolMemory, backed_memory
 from vllm_kvplug.shm.slots import Extent, Extents
+from vllm_kvplug.sizes import whole_pages
 from vllm_kvplug.transfer.copier import Copier, Copy, Pages, TiledPages
 from vllm_kvplug.transfer.moves import Segments, moves_into
 from vllm_kvplug.transfer.plan import Table
@@ -41,7 +42,7 @@ class Staging:
 
     @cached_property
     def memory(self) -> PoolMemory:
-        memory = backed_memory(self.size_bytes)
+        memory = backed_memory(whole_pages(self.size_bytes))
         self.copier.prepare(memory)
         return memory
 

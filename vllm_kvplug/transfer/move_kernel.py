@@ -12,6 +12,9 @@ from numba.extending import intrinsic
 from vllm_kvplug.transfer.kernel import compiled, copy_run, fence
 from vllm_kvplug.transfer.moves import COPY, NARROW, WIDEN
 
+_PREFETCH_BYTES = 2048
+"""Of the runs that follow a short one. The hardware does not prefetch across their gaps."""
+
 
 def _accessors(bits):
     """Intrinsics that read and write an unsigned integer at any address."""
@@ -57,9 +60,10 @@ def _copy_runs(target, source, count, target_step, source_step, run_bytes, cast)
         for at in range(count):
             _write32(target + at * target_step, _read32(source + at * source_step))
     else:
+        runs_ahead = -(-_PREFETCH_BYTES // run_bytes)
         for at in range(count):
             start = source + at * source_step
-            upcoming = start + max(source_step, run_bytes, 512)
+            upcoming = start + runs_ahead * max(source_step, run_bytes)
             copy_run(target + at * target_step, start, run_bytes, upcoming, False)
 
 

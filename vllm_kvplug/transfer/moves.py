@@ -23,6 +23,8 @@ from vllm_kvplug.transfer.strided import columns
 COPY, NARROW, WIDEN = range(3)
 """What a move does to its values. The last two are between float32 and bfloat16."""
 _CASTS = {("float32", "bfloat16"): NARROW, ("bfloat16", "float32"): WIDEN}
+_MIN_LOOP = 16
+"""An inner loop over single values is slow if it is shorter."""
 
 
 class Axis(NamedTuple):
@@ -53,6 +55,8 @@ class Move:
         axes, run_bytes = list(self.axes), self.run_bytes
         while axes and self.cast == COPY and axes[-1][1:] == (run_bytes, 0, run_bytes):
             run_bytes *= axes.pop().size
+        if axes and run_bytes <= 4 and axes[-1].size < _MIN_LOOP:  # Such as a conv state's taps.
+            axes.sort(key=lambda axis: axis.size)
         return replace(self, run_bytes=run_bytes, axes=tuple(axes))
 
     def joined(self, after: "Move") -> "Move | None":
