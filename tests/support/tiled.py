@@ -214,7 +214,8 @@ class TiledDeployment(contextlib.ExitStack):
 
     def load(self, job):
         """Whether every rank succeeded."""
-        return all([mover.load(job).result().ok for mover in self.movers])
+        results = [mover.load(job).result() for mover in self.movers]
+        return all(result.ok for result in results)
 
     def compute(self, tokens):
         """Write what the model would, for the tokens in this range."""
