@@ -95,3 +95,30 @@ def noise(seeds, place, shape):
     factors = salt.integers(1 << 63, size=-(-size_bytes // 8), dtype=np.uint64) | np.uint64(1)
     words = np.multiply.outer(seeds, factors)
     return torch.from_numpy(words.view(np.uint8)[:, :size_bytes]).unflatten(1, shape)
+
+
+def heads_of_rank(total, rank, ranks):
+    """As SGLang's weight loaders deal them out. With too few, neighbours repeat one."""
+    if total < ranks:
+        return slice(head := rank // (ranks // total), head + 1)
+    return slice(rank * (total // ranks), (rank + 1) * (total // ranks))
+
+
+def conv_state(seed, layer, config, rank, ranks):
+    """The bytes of a GDN layer's `[channel, tap]`: the rank's heads of q, then of k, then of v."""
+    keys = config.linear_num_key_heads, config.linear_key_head_dim
+    values = config.linear_num_value_heads, config.linear_value_head_dim
+    channel_bytes, shares = 2 * (config.linear_conv_kernel_dim - 1), []
+    for part, (heads, dim) in {"q": keys, "k": keys, "v": values}.items():
+        (whole,) = noise(seed, (layer, part), (heads, dim, channel_bytes))
+        shares.append(whole[heads_of_rank(heads, rank, ranks)].flatten(0, 1))
+    return torch.cat(shares)
+
+
+def temporal_state(seed, layer, config, rank, ranks):
+    """The rank's `[head, v, k]` in float32, between 1/128 and 2 so that any dtype can round it."""
+    heads = config.linear_num_value_heads
+    shape = heads, config.linear_value_head_dim, 4 * config.linear_key_head_dim
+    (whole,) = noise(seed, (layer, "temporal"), shape)
+    bits = whole[heads_of_rank(heads, rank, ranks)].view(torch.int32)
+    return (bits & ~0x7C000000 | 0x3C000000).view(torch.float32)

@@ -1,7 +1,7 @@
 """SGLang's real radix cache, batches, allocators and pools around our linker. No model runs.
 
-Each token's KV, and each state, is a function of the tokens before it, the layer and the shard.
-Whatever a request reuses is compared with that, byte for byte.
+Each token's KV, and each state, is a function of the tokens before it, the layer and the head's
+place in the whole model. Whatever a request reuses is compared with that, byte for byte.
 """
 
 import argparse
@@ -44,7 +44,14 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from tests.support.chat_models import add_chat_template
 from tests.support.pools import wait_until
-from tests.support.sglang_bytes import layers_of, noise, prefix_seeds
+from tests.support.sglang_bytes import (
+    conv_state,
+    heads_of_rank,
+    layers_of,
+    noise,
+    prefix_seeds,
+    temporal_state,
+)
 from tests.support.sglang_models import MODELS, configured_pools, draft_params
 from tests.support.sglang_pools import build_pools
 from tests.support.sglang_server import linker_flags
@@ -143,8 +150,8 @@ class Rank:
                 *(get_parallel().tp_size, rank, dist.group.WORLD),
             )
         )
-        self.shard = f"rank {rank}"
-        """Ranks with equal shards compute equal attention KV."""
+        self.state_precision = torch.float32
+        """What a temporal state is rounded to, on its way into the pool's dtype."""
         self.prefill_steps = 0
         self._served = 0
 
@@ -306,10 +313,20 @@ class Rank:
                 its_slots = self._local(its_slots, layer)
                 held = (its_slots >= 0).numpy() & (its_positions + ahead < len(seeds))
                 held &= layer.keeps(its_positions)
-                shard = get_parallel().tp_rank if number and layer.by_head else self.shard
-                place = shard, number, index
-                values = noise(seeds[its_positions[held] + ahead], place, layer.row_shape)
+                values = self._rows(seeds[its_positions[held] + ahead], number, index, layer)
                 yield layer.rows, layer.index(its_slots[held]), values
+
+    def _rows(self, seeds, pool_number, index, layer):
+        """This rank's heads of the whole model's rows. A draft's heads differ on every rank."""
+        parallel = get_parallel()
+        if not layer.by_head or pool_number:
+            place = layer.by_head and parallel.tp_rank, pool_number, index
+            return noise(seeds, place, layer.row_shape)
+        total, dcp = self.config.get_total_num_kv_heads(), parallel.attn_dcp_size
+        heads = heads_of_rank(total, parallel.tp_rank // dcp, parallel.tp_size // dcp)
+        head_bytes = layer.row_shape.numel() // (heads.stop - heads.start)
+        rows = noise(seeds, index, (total, head_bytes))[:, heads]
+        return rows.reshape(len(seeds), *layer.row_shape)
 
     def _local(self, slots, layer):
         """The slots as this rank's pool numbers them; -1 for those of other DCP ranks."""
@@ -320,7 +337,9 @@ class Rank:
 
     def _state(self, tokens):
         states, seed = self.allocator.state.pool.mamba_cache, prefix_seeds(tokens)[-1:]
-        for index, layers in enumerate([*states.conv, states.temporal]):
-            for number, layer in enumerate(layers.view(torch.uint8)):
-                place = get_parallel().tp_rank, index, number
-                yield layer, noise(seed, place, layer.shape[1:])[0]
+        config, parallel, (convs,) = self.config.hf_text_config, get_parallel(), states.conv
+        for number, (conv, temporal) in enumerate(zip(convs, states.temporal, strict=True)):
+            place = seed, number, config, parallel.tp_rank, parallel.tp_size
+            yield conv.view(torch.uint8), conv_state(*place)
+            values = temporal_state(*place).to(self.state_precision).to(temporal.dtype)
+            yield temporal.view(torch.uint8), values.view(torch.uint8)

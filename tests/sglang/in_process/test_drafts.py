@@ -117,10 +117,9 @@ def test_a_hybrid_with_mtp_shares_nothing_with_one_without(pool):
     assert hits == [0, 0, 960]
 
 
-def reused_on_a_rank(pool, family, replicas, dcp, make_flags):
+def reused_on_a_rank(pool, family, dcp, make_flags):
     flags = "--tp-size", dist.get_world_size(), "--dcp-size", dcp, *make_flags(pool)
     with Rank(pool, family, *flags) as rank:
-        rank.shard = dist.get_rank() // replicas
         return rank.serve(PROMPT)
 
 
@@ -130,20 +129,20 @@ def mla_mtp(pool):
 
 
 @pytest.mark.parametrize(
-    ("family", "replicas", "dcp", "draft", "token_bytes"),
+    ("family", "dcp", "draft", "token_bytes"),
     [
-        ("dense", 1, 1, eagle, 2 * (HEAD_TOKEN_BYTES + DRAFT_HEAD_TOKEN_BYTES)),
-        ("mla", 2, 1, eagle, MLA_TOKEN_BYTES + 2 * DRAFT_HEAD_TOKEN_BYTES),
-        ("mla", 2, 2, mla_mtp, MLA_TOKEN_BYTES * 5 // 4),
+        ("dense", 1, eagle, 2 * (HEAD_TOKEN_BYTES + DRAFT_HEAD_TOKEN_BYTES)),
+        ("mla", 1, eagle, MLA_TOKEN_BYTES + 2 * DRAFT_HEAD_TOKEN_BYTES),
+        ("mla", 2, mla_mtp, MLA_TOKEN_BYTES * 5 // 4),
     ],
     ids=["split heads", "MLA with a draft of split heads", "MLA and its MTP under DCP"],
 )
-def test_ranks_store_each_byte_once(pool, family, replicas, dcp, draft, token_bytes):
+def test_ranks_store_each_byte_once(pool, family, dcp, draft, token_bytes):
     for hit in (0, 992):
-        assert on_ranks([pool] * 2, reused_on_a_rank, family, replicas, dcp, draft) == [hit] * 2
+        assert on_ranks([pool] * 2, reused_on_a_rank, family, dcp, draft) == [hit] * 2
     assert pool.stats().counters.stored_bytes == 992 * token_bytes
 
 
 def test_a_draft_that_dcp_does_not_split_returns_whole_to_each_rank(pool):
     for hit in (0, 992):
-        assert on_ranks([pool] * 2, reused_on_a_rank, "mla", 2, 2, eagle) == [hit] * 2
+        assert on_ranks([pool] * 2, reused_on_a_rank, "mla", 2, eagle) == [hit] * 2

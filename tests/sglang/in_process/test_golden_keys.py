@@ -23,10 +23,20 @@ DEPLOYMENTS = {
 }
 
 
+class EntriesOnly(DiskPool):
+    def _records(self):
+        """A model's directory is newer than the release, and is no entry."""
+        return (record for record in super()._records() if record[1] != "@tilings")
+
+
 @pytest.fixture(scope="module")
-def disk_pool(tmp_path_factory):
-    with DiskPool(tmp_path_factory.mktemp("tier")) as pool:
-        yield pool
+def disk_pools(tmp_path_factory):
+    """For one rank and for several: a deployment that reads a sibling has nothing to store."""
+    with (
+        EntriesOnly(tmp_path_factory.mktemp("tier")) as single,
+        EntriesOnly(tmp_path_factory.mktemp("tier")) as several,
+    ):
+        yield single, several
 
 
 def serve(pool, family, tp, dcp, pools, request):
@@ -35,7 +45,8 @@ def serve(pool, family, tp, dcp, pools, request):
 
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)
-def test_keys_and_labels_are_the_releases(name, disk_pool):
+def test_keys_and_labels_are_the_releases(name, disk_pools):
     _, tp, *_ = deployment = DEPLOYMENTS[name]
+    disk_pool = disk_pools[tp > 1]
     on_ranks([disk_pool] * tp, serve, *deployment)
     disk_pool.assert_stored_as_released(GOLDEN, name)

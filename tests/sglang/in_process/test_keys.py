@@ -14,6 +14,7 @@ pytestmark = pytest.mark.sglang
 
 PROMPT = tokens(300, seed=1)
 HIT = 288
+OWN_KEYS_ONLY = {"portable": False}
 
 
 def reused(pool, *flags, request=None, **options):
@@ -28,7 +29,6 @@ def reused(pool, *flags, request=None, **options):
         ([], {"checkpoint": {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}}),
         (["--json-model-override-args", '{"rms_norm_eps":0.1}'], {}),
         (["--dtype", "float16"], {}),
-        (["--page-size", 32], {}),
         (["--weight-version", "step-2"], {}),
         ([], {"pools": {"dtype": torch.float16}}),
         ([], {"pools": {"kv_cache_layout": "hnd"}}),
@@ -43,10 +43,15 @@ def test_a_difference_misses_and_then_hits_its_own(pool, flags, options):
     assert reused(pool, *flags, **options) >= HIT
 
 
-def test_another_state_dtype_misses(pool):
+def test_another_page_size_has_keys_of_its_own(pool):
+    reused(pool, settings=OWN_KEYS_ONLY)
+    assert [reused(pool, "--page-size", 32, settings=OWN_KEYS_ONLY) for _ in range(2)] == [0, HIT]
+
+
+def test_another_state_dtype_has_keys_of_its_own(pool):
     hits = []
     for dtype in ("float32", "bfloat16", "bfloat16"):
-        with Rank(pool, "small-gdn", "--mamba-ssm-dtype", dtype) as rank:
+        with Rank(pool, "small-gdn", "--mamba-ssm-dtype", dtype, settings=OWN_KEYS_ONLY) as rank:
             hits.append(rank.serve(PROMPT))
     assert hits == [0, 0, 256]
 

@@ -52,7 +52,6 @@ def start(pool, name, *flags, cache_tokens=1024, **options):
 
 def reused(pool, name, *flags, **options):
     with start(pool, name, *flags, **options) as rank:
-        rank.shard = "every rank"
         return rank.serve(PROMPT)
 
 

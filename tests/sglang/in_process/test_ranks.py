@@ -2,6 +2,7 @@
 
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from multiprocessing import get_context
 from types import SimpleNamespace
 
@@ -27,6 +28,7 @@ HEAD_TOKEN_BYTES = 4 * 2 * 64 * 2
 
 def on_ranks(pools, job, *arguments):
     """What `job` returns on one rank for each of `pools`."""
+    import_module("vllm_kvplug.transfer.move_kernel")  # Or each fork would compile it.
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(len(pools), get_context("fork")) as processes,
@@ -45,28 +47,27 @@ def join(folder, rank, ranks, job, pool, *arguments):
     return job(pool, *arguments)
 
 
-def serve(pool, family, replicas, *flags, prompt=PROMPT):
+def serve(pool, family, *flags, prompt=PROMPT):
     with Rank(pool, family, "--tp-size", dist.get_world_size(), *flags) as rank:
-        rank.shard = dist.get_rank() // replicas
         return rank.serve(prompt)
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks", "replicas", "flags", "token_bytes"),
+    ("family", "ranks", "flags", "token_bytes"),
     [
-        ("dense", 2, 1, [], 2 * HEAD_TOKEN_BYTES),
-        ("dense", 4, 2, [], 2 * HEAD_TOKEN_BYTES),
-        ("mla", 2, 2, [], MLA_TOKEN_BYTES),
-        ("mla", 4, 4, ["--dcp-size", 2], MLA_TOKEN_BYTES),
-        ("dense", 4, 2, ["--dcp-size", 2], 2 * HEAD_TOKEN_BYTES),
+        ("dense", 2, [], 2 * HEAD_TOKEN_BYTES),
+        ("dense", 4, [], 2 * HEAD_TOKEN_BYTES),
+        ("mla", 2, [], MLA_TOKEN_BYTES),
+        ("mla", 4, ["--dcp-size", 2], MLA_TOKEN_BYTES),
+        ("dense", 4, ["--dcp-size", 2], 2 * HEAD_TOKEN_BYTES),
     ],
     ids=["split heads", "repeated heads", "MLA", "MLA with DCP", "heads with DCP"],
 )
 def test_each_rank_gets_its_share_and_each_byte_is_stored_once(
-    pool, family, ranks, replicas, flags, token_bytes
+    pool, family, ranks, flags, token_bytes
 ):
     for reused in (0, 992):
-        assert on_ranks([pool] * ranks, serve, family, replicas, *flags) == [reused] * ranks
+        assert on_ranks([pool] * ranks, serve, family, *flags) == [reused] * ranks
     counters = pool.stats().counters
     assert counters.stored_bytes == 992 * token_bytes
     assert (counters.lookups, counters.hit_tokens) == (2, 992)
@@ -75,7 +76,7 @@ def test_each_rank_gets_its_share_and_each_byte_is_stored_once(
 @pytest.mark.parametrize("flags", [[], ["--dcp-size", 2]], ids=str)
 def test_each_rank_gets_its_own_state_back(pool, flags):
     for reused in (0, 960):
-        assert on_ranks([pool] * 2, serve, "small-gdn", 1, *flags) == [reused] * 2
+        assert on_ranks([pool] * 2, serve, "small-gdn", *flags) == [reused] * 2
 
 
 def chat(pool, family):
@@ -94,25 +95,31 @@ def test_ranks_cut_the_same_steps_though_only_one_asks_the_pool(pool, family):
 
 def test_windows_under_dcp_are_refused(pool):
     with pytest.raises(ConfigError, match="DCP 2"):
-        on_ranks([pool] * 2, serve, "window", 1, "--dcp-size", 2)
+        on_ranks([pool] * 2, serve, "window", "--dcp-size", 2)
 
 
-def test_another_tp_size_misses(pool):
-    on_ranks([pool] * 2, serve, "dense", 1)
-    assert on_ranks([pool], serve, "dense", 1) == [0]
+def serve_own(pool):
+    flags = "--tp-size", dist.get_world_size()
+    with Rank(pool, "dense", *flags, settings={"portable": False}) as rank:
+        return rank.serve(PROMPT)
 
 
-def serve_less(pool, family, replicas):
-    return serve(pool, family, replicas, prompt=PROMPT[:600])
+def test_another_tp_size_has_keys_of_its_own(pool):
+    on_ranks([pool] * 2, serve_own)
+    assert [on_ranks([pool], serve_own) for _ in range(2)] == [[0], [992]]
+
+
+def serve_less(pool, family):
+    return serve(pool, family, prompt=PROMPT[:600])
 
 
 @pytest.mark.parametrize(("family", "common"), [("dense", 512), ("window", 0)])
 def test_hosts_reuse_only_what_all_their_pools_have(pool, family, common):
     with PoolProcess() as other, PoolProcess() as third:
-        on_ranks([pool, other], serve, family, 1)
-        assert on_ranks([pool, other], serve, family, 1) == [992] * 2
-        on_ranks([pool, third], serve_less, family, 1)
-        assert on_ranks([pool, third], serve, family, 1) == [common] * 2
+        on_ranks([pool, other], serve, family)
+        assert on_ranks([pool, other], serve, family) == [992] * 2
+        on_ranks([pool, third], serve_less, family)
+        assert on_ranks([pool, third], serve, family) == [common] * 2
 
 
 def rows_written_by_sglang(pool):
