@@ -364,7 +364,7 @@ def test_a_receipt_for_other_keys_is_not_waited_for(pair, warnings):
         forged = params | {"kvplug_hand_over": {"position": position, "key": key}}
         assert decode.run(tokens(430, seed), **sending(forged)).reused == 0
     assert decode.figures["hand_overs mismatched"] == 5
-    assert sum("has other keys" in each for each in warnings()) == 1
+    assert sum("this one cannot read" in each for each in warnings()) == 1
 
 
 def test_a_hand_over_that_never_comes_is_waited_for_once(pool, start, warnings):

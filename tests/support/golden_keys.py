@@ -19,6 +19,8 @@ from tests.support.pools import PoolProcess, wait_until
 _POOL_PYTHON = Path(__file__).parents[2] / ".venv-lmcache" / "bin" / "python"
 _HEADER = struct.Struct("<20xI24x32s400s32x")
 _POINT_KINDS = ("@boundary", "@branch", "@end")
+_DIRECTORY = "@tilings"
+"""The label of a model's list of deployments, which is no entry's record."""
 
 
 def prompt(count):
@@ -65,7 +67,8 @@ class DiskPool(PoolProcess):
                 label_bytes, key, padded = _HEADER.unpack(header)
                 label = padded[:label_bytes].decode()
                 assert path == self._path(key, label)
-                yield key, label
+                if label != _DIRECTORY:
+                    yield key, label
 
     def _is_point(self, key):
         return any(self._path(key, kind).exists() for kind in _POINT_KINDS)
