@@ -78,6 +78,8 @@ class Blueprint:
     pp: int = 1
     speculation: str | None = None
     """One of "ngram", "eagle", "mtp", "multi-mtp" and "dflash", whose layers must be listed."""
+    draft_layers: int = 1
+    """What config.json lists, unless `speculation` is "multi-mtp"."""
     role: str | None = "kv_both"
     """None for no connector."""
     children: tuple = ()

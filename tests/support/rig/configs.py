@@ -209,6 +209,7 @@ def _recurrence_shapes(blueprint):
 
 
 def _hf_config(blueprint):
+    draft_layers = DRAFT_TOKENS if blueprint.speculation == "multi-mtp" else blueprint.draft_layers
     plain = {
         "architectures": ["MiMoForCausalLM"],  # A family that has MTP layers.
         "model_type": "qwen2",
@@ -218,7 +219,7 @@ def _hf_config(blueprint):
         "num_hidden_layers": len(blueprint.layers),
         "num_attention_heads": 8,
         "num_key_value_heads": max(layer.heads for layer in blueprint.layers),
-        "num_nextn_predict_layers": DRAFT_TOKENS if blueprint.speculation == "multi-mtp" else 1,
+        "num_nextn_predict_layers": draft_layers,
         "max_position_embeddings": 1 << 18,
     }
     return plain | _hybrid_config(blueprint) if blueprint.recurrence else plain

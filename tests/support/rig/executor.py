@@ -27,7 +27,7 @@ class SimulatedExecutor(Executor):
         self.workers = [Worker(self.blueprint, self.vllm_config, *at) for at in enumerate(hosts)]
         self.jobs, self.runs, self.deployment = {}, {}, None
         self._allocated, self._decoding = [], []
-        self.spares_that_were_sources = 0
+        self.spares_that_were_sources = self.sibling_loads = 0
 
     def attach(self, scheduler):
         caches = [cache for worker in self.workers for cache in worker.caches]
@@ -57,6 +57,7 @@ class SimulatedExecutor(Executor):
             self.deployment = orders.deployment or self.deployment
             for request_id, load in orders.loads.items():
                 self.jobs[request_id].loads.append(load.tokens)
+                self.sibling_loads += load.sibling is not None
         self._prepare_blocks(step)
         self._update_runs(step)
         if not step.total_num_scheduled_tokens:

@@ -1,7 +1,7 @@
 """A seeded storm of requests on two replicas that share a small pool.
 
 `python -m tests.support.rig.workload REQUESTS [SEED]` spreads that many over every blueprint, and
-then gives each of `FAMILY_STORMS` a fiftieth as many.
+then gives each of `PAIRS` and `FAMILY_STORMS` a fiftieth as many.
 """
 
 import contextlib
@@ -14,8 +14,11 @@ from tests.support.pools import PoolProcess
 from tests.support.rig.blueprint import (
     ATTENTION,
     DENSE,
+    GDN_HYBRID,
     HYBRID,
+    KDA_HYBRID,
     MLA_HYBRID,
+    ONE_GROUP_HYBRID,
     OPAQUE,
     RECURRENT,
     STATE,
@@ -56,6 +59,25 @@ BLUEPRINTS = {
         ),
     }.items()
 }
+
+
+def _pair(model, first, second, chunk_tokens):
+    model = model.but(chat_template=DROPS_REASONING, blocks=64, **_TIGHT)
+    return model.but(**first), model.but(**second).with_settings(chunk_tokens=chunk_tokens)
+
+
+PAIRS = {
+    "dense": _pair(DENSE, {"tp": 4, "dcp": 2, "interleave": 4}, {"pp": 2, "layout": "LBHNC"}, 24),
+    "window": _pair(WINDOWED, {"tp": 2, "async_scheduling": True}, {"block": 32}, 48),
+    "kda": _pair(KDA_HYBRID, {"tp": 2, "dcp": 2}, {"conv_layout": "DS", **_FINE}, 48),
+    "gdn, mtp": _pair(
+        GDN_HYBRID.but(speculation="mtp"), {"tp": 2, "blocks": 100}, {"async_scheduling": True}, 16
+    ),
+    "mamba2, ngram on one side": _pair(
+        ONE_GROUP_HYBRID, {"tp": 2, "speculation": "ngram", "blocks": 100}, {"blocks": 80}, 64
+    ),
+}
+"""Two topologies of one model, which load each other's entries."""
 
 _FAMILY_SIZES = {
     "deepseek-v3.2": (2, 36, "8MiB"),
@@ -120,6 +142,7 @@ class Storm:
         for engine in self._engines:
             engine.audit()
             self.counts["layer reads checked"] += engine.model.checks
+            self.counts["loads from a sibling"] += engine.executor.sibling_loads
             self.counts["failed loads"] += engine.figures["misses load_failed"]
             for name, value in engine.figures.items():
                 if name.startswith("hits"):
@@ -174,12 +197,13 @@ class Storm:
         self._running = [(engine, job) for engine, job in self._running if not job.finished]
 
 
-def storm(blueprint, requests, seed=0, scale=1, pool_size=POOL_SIZE):
+def storm(blueprint, requests, seed=0, scale=1, pool_size=POOL_SIZE, sibling=None):
+    """On two replicas of `blueprint`, or on it and its `sibling`."""
     from tests.support.rig.engine import Engine
 
     with contextlib.ExitStack() as stack:
         pool = stack.enter_context(PoolProcess(size=pool_size))
-        engines = [stack.enter_context(Engine(blueprint, pool)) for _ in range(2)]
+        engines = [stack.enter_context(Engine(x, pool)) for x in (blueprint, sibling or blueprint)]
         return Storm(engines, seed, scale).run(requests)
 
 
@@ -197,6 +221,10 @@ def main(requests, seed=0):
     for index, (name, blueprint) in enumerate(BLUEPRINTS.items()):
         counts = storm(blueprint, len(range(index, requests, len(BLUEPRINTS))), seed + index)
         print(f"{name}: {dict(counts)}", flush=True)
+        total += counts
+    for name, (first, second) in PAIRS.items():
+        counts = storm(first, requests // 50, seed, sibling=second)
+        print(f"{name}, on two topologies: {dict(counts)}", flush=True)
         total += counts
     for name in (name for name, (family, _) in FAMILY_STORMS.items() if is_available(family)):
         counts = family_storm(name, requests // 50, seed)
