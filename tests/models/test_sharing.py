@@ -12,6 +12,7 @@ from vllm_kvplug.models.catalog import bundled
 SGLANG = "--engine sglang --page-size 64"
 FP8 = "--kv-cache-dtype fp8"
 LLAMA = CONFIGS["llama-3.1-8b"] | {"architectures": ["LlamaForCausalLM"]}
+DUAL_CHUNKS = {"dual_chunk_attention_config": {"chunk_size": 262144, "local_size": 8192}}
 DEEPSEEK = {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",
@@ -94,6 +95,9 @@ def test_these_share_both_ways(ask, model, flags, changes, steps):
         (LLAMA, FP8, "the engines scale fp8 KV differently"),
         (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "", "quantized weights"),
         (MIMO, "", "MiMoV2FlashForCausalLM is not proven"),
+        (DEEPSEEK | {"rope_scaling": None}, "", "RoPE with default"),
+        (LLAMA | {"rope_scaling": {"rope_type": "llama3", "truncate": False}}, "", "truncate"),
+        (LLAMA | DUAL_CHUNKS, "", "dual_chunk_attention_config"),
         (DEEPSEEK | {"rope_interleave": False}, "", "only SGLang honours rope_interleave=false"),
         ("deepseek-v3.2", "", "sparse"),
         (CONFIGS["deepseek-v3.2"] | {"architectures": DEEPSEEK["architectures"]}, "", "sparse"),
@@ -135,6 +139,7 @@ def test_these_stay_apart_across_engines(ask, model, flags, reason):
         ("gemma-4-26b-a4b", "--tp 2", "--tp 4", "number of KV heads"),
         (LLAMA | {"architectures": ["Novel"]}, "", "--engine vllm:0.32", "Novel has not been"),
         (LLAMA | {"rope_scaling": {"type": "longrope"}}, "", "--engine vllm:0.32", "longrope"),
+        (LLAMA | DUAL_CHUNKS, "", "--engine vllm:0.32", "dual_chunk_attention_config"),
         (LLAMA | {"model_type": "novel"}, "", "--tp 2", "this model's family"),
         (LLAMA | {"model_type": "novel", "ssm_size": 16}, "", "--tp 2", "this model's family"),
         ("llama-3.1-8b", "", "llama-3.1-70b", "different models"),

@@ -17,19 +17,29 @@ DEVICES = ("cpu", "cuda")
 """A cache stays on its kind of device."""
 
 ACROSS_ENGINES = {
-    "DeepseekV3ForCausalLM": ("default", "yarn"),
+    "DeepseekV3ForCausalLM": ("yarn",),
     "Gemma3ForCausalLM": ("default", "linear"),
     "LlamaForCausalLM": ("default", "llama3"),
+    "Qwen2ForCausalLM": ("default",),
+    "Qwen3ForCausalLM": ("default", "yarn"),
     "Qwen3NextForCausalLM": ("default",),
 }
 """Each architecture with its RoPE types. A test on real servers of both engines proves each."""
 
 ACROSS_VLLM_VERSIONS = (
     *ACROSS_ENGINES,
+    "FalconH1ForCausalLM",
+    "GptOssForCausalLM",
+    "GraniteMoeHybridForCausalLM",
     "KimiK3ForConditionalGeneration",
     "KimiLinearForCausalLM",
     "MiMoForCausalLM",
+    "NemotronHForCausalLM",
+    "Qwen2MoeForCausalLM",
+    "Qwen3MoeForCausalLM",
 )
+"""A test on real servers of both versions proves each but Kimi's, which need a GPU. For those, the
+versions' source was compared."""
 
 _STABLE_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 """The others depend on a sequence's length, which each implementation treats in its own way."""
@@ -50,6 +60,7 @@ _ROPE_FIELDS = {
     "type",
 }
 """Not `attention_factor`, for one, which SGLang ignores."""
+_STABLE_ROPE_FIELDS = {*_ROPE_FIELDS, "truncate"}
 
 
 def stays_in_deployment(model: Model) -> str:
@@ -67,7 +78,9 @@ def stays_in_version(engine: str, version: str, config: Json) -> str:
         return f"{engine} {version} has not been compared with other versions"
     if (name := _architecture(config)) not in ACROSS_VLLM_VERSIONS:
         return f"{name} has not been compared across versions of {engine}"
-    return _unproven_rope(config, _STABLE_ROPE_TYPES)
+    if _text(config).get("dual_chunk_attention_config"):
+        return "only vLLM 0.32 rotates keys as dual_chunk_attention_config says"
+    return _unproven_rope(config, _STABLE_ROPE_TYPES, _STABLE_ROPE_FIELDS)
 
 
 def stays_in_engine(config: Json, kv_dtype: str) -> str:
@@ -80,7 +93,9 @@ def stays_in_engine(config: Json, kv_dtype: str) -> str:
         return "quantized weights are not proven to give the same cache on both engines"
     if text.get("rope_interleave") is False:
         return "only SGLang honours rope_interleave=false"
-    return _unproven_rope(config, ACROSS_ENGINES[name])
+    if name == "Qwen3NextForCausalLM" and "rope_parameters" in text:
+        return "SGLang ignores this model's rope_parameters, and reads only rope_theta"
+    return _unproven_rope(config, ACROSS_ENGINES[name], _ROPE_FIELDS)
 
 
 def state_shape(model: Model) -> StateShape | None:
@@ -98,10 +113,11 @@ def _text(config: Json) -> Json:
     return text if isinstance(text := config.get("text_config"), Mapping) else config
 
 
-def _unproven_rope(config: Json, types: tuple[str, ...]) -> str:
-    for rope in _ropes(_text(config).get(name) for name in ("rope_parameters", "rope_scaling")):
-        kinds = {str(rope[name]) for name in ("rope_type", "type") if name in rope}
-        fields = {name for name, value in rope.items() if value is not None} - _ROPE_FIELDS
+def _unproven_rope(config: Json, types: tuple[str, ...], known: set[str]) -> str:
+    tables = (_text(config).get(name) for name in ("rope_parameters", "rope_scaling"))
+    for rope in list(_ropes(tables)) or [{}]:
+        kinds = {str(rope[name]) for name in ("rope_type", "type") if name in rope} or {"default"}
+        fields = {name for name, value in rope.items() if value is not None} - known
         if odd := sorted(kinds.difference(types) | fields):
             return f"RoPE with {odd[0]} is not proven to give the same keys on both sides"
     return ""
