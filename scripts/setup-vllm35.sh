@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Unpacks the official vLLM 0.35 wheel into .venv-vllm35. With that folder on PYTHONPATH, its
-# engine core and scheduler run on .venv's dependencies; its CUDA kernels do not.
+# Python runs on .venv's dependencies and orjson; its CUDA kernels do not.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-echo "Installing vLLM 0.35 for the rig..."
-.venv/bin/uv pip install --quiet --python .venv --no-deps --target .venv-vllm35 vllm==0.35.0
+echo "Installing vLLM 0.35..."
+.venv/bin/uv pip install --quiet --python .venv --no-deps --target .venv-vllm35 vllm==0.35.0 orjson
