@@ -23,18 +23,12 @@ DEPLOYMENTS = {
 }
 
 
-class EntriesOnly(DiskPool):
-    def _records(self):
-        """A model's directory is newer than the release, and is no entry."""
-        return (record for record in super()._records() if record[1] != "@tilings")
-
-
 @pytest.fixture(scope="module")
 def disk_pools(tmp_path_factory):
     """For one rank and for several: a deployment that reads a sibling has nothing to store."""
     with (
-        EntriesOnly(tmp_path_factory.mktemp("tier")) as single,
-        EntriesOnly(tmp_path_factory.mktemp("tier")) as several,
+        DiskPool(tmp_path_factory.mktemp("tier")) as single,
+        DiskPool(tmp_path_factory.mktemp("tier")) as several,
     ):
         yield single, several
 
