@@ -85,6 +85,19 @@ def test_the_gpus_copier_loads_what_was_staged(pool):
         assert copier.pinned(reader.movers[0].sibling_loader.staging.memory).pinned_bytes
 
 
+def test_a_staged_state_gets_no_bytes_of_an_earlier_load_in_its_draft_columns(pool):
+    wide = GDN.but(draft_columns=3)
+    with TiledDeployment(GDN, pool) as writer, TiledDeployment(wide, pool) as reader:
+        stage(reader, CpuCopier())
+        writer.compute(range(150))
+        writer.store(TOKENS, 150)
+        assert reader.load(reader.job_from(writer, TOKENS, range(150)))
+        column_bytes = 2 * (4 * 4 + 4 * 4 + 8 * 6)
+        for layer in reader.ranks[0].held[1][1].buffers:
+            conv = layer.view(2, -1)[1, : 6 * column_bytes].view(6, -1)
+            assert conv.any(1).tolist() == [True] * 3 + [False] * 3
+
+
 @pytest.fixture
 def pair(pool):
     with TiledDeployment(GDN.but(tp=2), pool) as writer, TiledDeployment(GDN, pool) as reader:

@@ -1,6 +1,8 @@
 """Lookups under siblings' keys, against real pools, tiers and peers."""
 
 import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -192,3 +194,21 @@ def test_a_writer_on_two_hosts_is_read_from_both_as_peers(stack, is_handed_over)
         fields = {"incoming": Incoming(170, receipt, None)}
         reader._context.prefill_rate.costs = replace(TierCosts(), min_gain_tokens=1000)
     assert reader.resume(**fields) == 170
+
+
+@pytest.mark.slow
+def test_the_waits_that_lose_a_race_stop_polling_the_tier(stack, tmp_path):
+    """With no receipt, decode waits under its own keys and each sibling's."""
+    pool = stack.enter_context(PoolProcess("--storage", f"lmcache+fs://{tmp_path}"))
+    writer, reader = (stack.enter_context(Scheduler(HYBRID.but(tp=tp), pool)) for tp in (2, 1))
+    own = HandOver.at(reader.schema, reader.chain(TOKENS), 170)
+
+    def asks():
+        return next(iter(pool.stats().tiers.values()))["asks"]
+
+    with ThreadPoolExecutor(1) as threads:
+        resumed = threads.submit(reader.resume, incoming=Incoming(170, None, own))
+        wait_until(lambda: asks() > 5)
+        writer.leave(170)
+        assert resumed.result() == 170
+    wait_until(lambda: asks() == (time.sleep(0.3) or asks()), timeout_s=10)

@@ -1,10 +1,12 @@
 """Which deployments may read each other. Their bytes are checked in `test_sibling_loads.py`."""
 
 import hashlib
+from operator import setitem
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from tests.support.tiled import PROVENANCE, Spec, TiledDeployment
@@ -42,7 +44,7 @@ def why_not(reader, writer):
 def test_a_stored_directory_still_describes_the_same_records():
     writer, directory = TiledDeployment(HYBRID.but(tp=2)), Directory()
     directory.follow(writer.model)
-    with mock.patch("time.time", return_value=0):
+    with mock.patch("vllm_kvplug.shm.directory.LIFETIME_S", 1 << 62):
         directory.merge(writer.model, bytes.fromhex(RELEASED.read_text()))
     (advert,) = directory.adverts(writer.model)
     sibling = Sibling.of(advert, tiling_of(HYBRID))
@@ -107,6 +109,28 @@ def test_tiles_must_cover_each_cache_exactly_once():
     ]:
         with pytest.raises(GeometryError, match=r"exactly once|two caches"):
             replace(whole, shards=shards).caches()
+
+
+def test_an_advert_that_would_take_long_or_has_no_keys_is_refused():
+    advert = TiledDeployment(Spec()).advert
+
+    def changed(change):
+        change(fields := msgpack.decode(advert.tiling))
+        return replace(advert, tiling=msgpack.encode(fields))
+
+    def with_many_heads(fields):
+        tile = fields["shards"][0][3][0][2][0]
+        tile[2][0], tile[4], tile[7][0] = 1 << 22, 1 << 22, [0, 0]
+
+    nested = b"\x81\xa1x" + b"\x91" * 5000 + b"\0"
+    for odd, reason in (
+        (changed(with_many_heads), "too many"),
+        (changed(lambda fields: setitem(fields["groups"][0], 2, 1 << 22)), "too many"),
+        (changed(lambda fields: setitem(fields["keying"], 0, 48)), "pages do not fit"),
+        (replace(advert, tiling=nested), "damaged"),
+    ):
+        with pytest.raises(GeometryError, match=reason):
+            read_advert(odd)
 
 
 @pytest.mark.parametrize(("head_stride", "offset_bytes"), [(Stride(0, 16), 2), (Stride(1, 0), 0)])

@@ -75,6 +75,24 @@ def test_the_latest_adverts_are_kept_within_both_limits():
     assert len(directory.encode(MODEL)) <= MAX_DIRECTORY_BYTES
 
 
+def test_an_engine_that_only_follows_a_change_displaces_nobody():
+    directory = directory_of(*range(MAX_ADVERTS + 1))
+    version = directory.version
+    directory.announce(MODEL, advert(0), may_displace=False)
+    assert (directory.version, "0" in names_in(directory)) == (version, False)
+    (empty := Directory()).announce(MODEL, advert(0), may_displace=False)
+    assert names_in(empty) == ["0"]
+
+
+def test_an_advert_from_the_far_future_is_dropped():
+    with later(2**63):
+        encoded = directory_of("future").encode(MODEL)
+    directory = directory_of("a")
+    directory.merge(MODEL, encoded)
+    directory.announce(MODEL, advert("b"))
+    assert names_in(directory) == ["b", "a"]
+
+
 def test_an_advert_too_large_for_a_directory_displaces_no_other():
     directory = directory_of("a")
     directory.announce(MODEL, advert("huge", random.Random(0).randbytes(MAX_DIRECTORY_BYTES)))

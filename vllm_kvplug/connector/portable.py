@@ -40,14 +40,21 @@ class RankTiles:
         provenance: Provenance,
         shards: Sequence[tuple[Shard, Pages]],
         tiled: Sequence[TiledPages],
-    ) -> Self | str:
+    ) -> Self:
         """It also compiles the conversion, so that no request waits for a compiler."""
         try:
             import_module("vllm_kvplug.transfer.move_kernel")
         except ImportError as error:
-            return f"converting needs numba: {error}"
+            raise GeometryError(f"converting needs numba: {error}") from None
         pairs = zip(shards, tiled, strict=True)
         return cls(weights, provenance, {shard.label: its.bands for (shard, _), its in pairs})
+
+
+def reason_for(error: Exception) -> str:
+    """Why a rank has no tiles. An engine serves without them, so no error stops its start-up."""
+    if not isinstance(error, GeometryError):
+        logger.warning("kvplug could not describe this rank's cache", exc_info=error)
+    return str(error) or repr(error)
 
 
 def advertise(

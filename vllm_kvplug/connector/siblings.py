@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from vllm_kvplug.errors import GeometryError, PoolError
 from vllm_kvplug.prefix import across
 from vllm_kvplug.prefix.entries import Advert
 from vllm_kvplug.prefix.keys import Chain, Key
@@ -43,14 +42,14 @@ class Siblings:
     def catch_up(self) -> Steps[None]:
         """Refresh at first, and then often enough that our advert does not expire."""
         if time.monotonic() - self._announced_at > _ANNOUNCE_EVERY_S:
-            yield from self.refresh()
+            yield from self.refresh(may_displace=True)
+            self._announced_at = time.monotonic()
 
-    def refresh(self, must_sync: bool = False) -> Steps[None]:
+    def refresh(self, may_displace: bool = False, must_sync: bool = False) -> Steps[None]:
         """Announce this deployment again, which a new pool needs, and learn of the others."""
         model, ours = self.announcement.model, self.announcement.advert
-        hosts: Sequence[Announced] = yield Announce(model, ours, must_sync)
+        hosts: Sequence[Announced] = yield Announce(model, ours, may_displace, must_sync)
         self._versions = sorted(host.directory_version for host in hosts)
-        self._announced_at = time.monotonic()
         everywhere = set.intersection(*({a.namespace for a in host.adverts} for host in hosts))
         self._judged = {
             each.namespace: self._judged.get(each.namespace) or self._judge(each)
@@ -97,7 +96,7 @@ class Siblings:
             name += f" ({theirs.provenance.engine} {theirs.provenance.version})"
             grid_tokens = grid_for(theirs, self._tiling)
             sibling = Sibling.of(advert, self._tiling)
-        except (GeometryError, PoolError) as reason:
+        except Exception as reason:  # Whatever another deployment says, this one keeps serving.
             logger.info("kvplug does not read the cache of %s: %s", name, reason)
             return None, grid_tokens
         logger.info("kvplug also reads the cache of %s", name)

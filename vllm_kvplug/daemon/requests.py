@@ -109,9 +109,9 @@ class RequestHandler:
         match request:
             case Across(namespaces, queries):
                 return Answers(list(map(self.answer, namespaces, queries)))
-            case Announce(model, advert):
+            case Announce(model, advert, may_displace):
                 directory = self._pool.directory
-                directory.announce(model, advert)
+                directory.announce(model, advert, may_displace)
                 return Announced(directory.adverts(model), directory.version)
             case Reserve(chain, skip_chunks, points, parts, owner):
                 reservation = self.session.reserve(chain, skip_chunks, points, parts, owner)

@@ -36,7 +36,7 @@ async def answer(server: Server, handler: RequestHandler, query: WaitingQuery) -
         return await _answer_across(server, handler, query)
     if not isinstance(query, Announce):
         return await _answer(server, handler.scope, query)
-    server.pool.directory.announce(query.model, query.advert)
+    server.pool.directory.announce(query.model, query.advert, query.may_displace)
     if server.tiers:
         await server.tiers.read_directories(query)
     return handler.handle(query)

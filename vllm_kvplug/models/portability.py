@@ -6,6 +6,7 @@ What is not listed here stays apart. docs/sharing.md says how each list was esta
 from collections.abc import Iterator, Mapping
 
 from vllm_kvplug.models.families.fields import Json
+from vllm_kvplug.models.proven_fields import unproven_field
 from vllm_kvplug.models.shape import Model
 from vllm_kvplug.projection.tiles import StateShape
 
@@ -80,7 +81,7 @@ def stays_in_version(engine: str, version: str, config: Json) -> str:
         return f"{name} has not been compared across versions of {engine}"
     if _text(config).get("dual_chunk_attention_config"):
         return "only vLLM 0.32 rotates keys as dual_chunk_attention_config says"
-    return _unproven_rope(config, _STABLE_ROPE_TYPES, _STABLE_ROPE_FIELDS)
+    return _unproven_rope(config, _STABLE_ROPE_TYPES, _STABLE_ROPE_FIELDS) or _odd_field(config)
 
 
 def stays_in_engine(config: Json, kv_dtype: str) -> str:
@@ -95,7 +96,16 @@ def stays_in_engine(config: Json, kv_dtype: str) -> str:
         return "only SGLang honours rope_interleave=false"
     if name == "Qwen3NextForCausalLM" and "rope_parameters" in text:
         return "SGLang ignores this model's rope_parameters, and reads only rope_theta"
-    return _unproven_rope(config, ACROSS_ENGINES[name], _ROPE_FIELDS)
+    by_layer = text.get("rope_parameters")
+    of_windows = by_layer.get("sliding_attention") if isinstance(by_layer, Mapping) else None
+    return (
+        _unproven_rope(config, ACROSS_ENGINES[name], _ROPE_FIELDS)
+        or (
+            of_windows
+            and _unproven_rope({"rope_parameters": of_windows}, ("default",), _ROPE_FIELDS)
+        )
+        or _odd_field(config)
+    )
 
 
 def state_shape(model: Model) -> StateShape | None:
@@ -113,14 +123,28 @@ def _text(config: Json) -> Json:
     return text if isinstance(text := config.get("text_config"), Mapping) else config
 
 
+def _odd_field(config: Json) -> str:
+    text = _text(config)
+    factors = [
+        {"partial_rotary_factor": rope.get("partial_rotary_factor")} for rope in _rope_tables(text)
+    ]
+    for fields in (text, *factors):
+        if name := unproven_field(_architecture(config), fields):
+            return f"{name} in its config is not proven to mean the same on both sides"
+    return ""
+
+
 def _unproven_rope(config: Json, types: tuple[str, ...], known: set[str]) -> str:
-    tables = (_text(config).get(name) for name in ("rope_parameters", "rope_scaling"))
-    for rope in list(_ropes(tables)) or [{}]:
+    for rope in _rope_tables(_text(config)) or [{}]:
         kinds = {str(rope[name]) for name in ("rope_type", "type") if name in rope} or {"default"}
         fields = {name for name, value in rope.items() if value is not None} - known
         if odd := sorted(kinds.difference(types) | fields):
             return f"RoPE with {odd[0]} is not proven to give the same keys on both sides"
     return ""
+
+
+def _rope_tables(text: Json) -> list[Json]:
+    return list(_ropes(text.get(name) for name in ("rope_parameters", "rope_scaling")))
 
 
 def _ropes(tables: Iterator[object]) -> Iterator[Json]:

@@ -41,7 +41,8 @@ def foresee(deployed: Deployed) -> tuple[Tiling, Schema]:
         for index, (table, (band,)) in enumerate(bands.items())
     )
     schema = Schema.of(replace(deployed.geometry, groups=groups), shards)
-    keying = Keying(step_tokens=deployed.step_tokens)
+    page_tokens = schema.geometry.position_step_tokens if deployed.engine.name == SGLANG else 0
+    keying = Keying(page_tokens, 0, deployed.step_tokens)
     return Tiling.of(schema, bands, _provenance(deployed), keying), schema
 
 

@@ -163,6 +163,8 @@ class Announce(_Tagged, frozen=True):
     model: CheckedKey
     """Covers the weights."""
     advert: Advert
+    may_displace: bool = True
+    """Whether it may take another deployment's place in a full directory."""
     must_sync: bool = False
     """Whether to wait for the tiers' directories, even if the pool has read them before."""
     wait_s: Seconds = 0.0

@@ -71,7 +71,7 @@ def read_advert(advert: Advert) -> tuple[Tiling, Schema]:
     try:
         tiling = msgspec.msgpack.decode(advert.tiling, type=Tiling)
         return tiling, tiling.schema(advert.scope)
-    except (ValueError, IndexError, msgspec.DecodeError) as error:
+    except (ValueError, IndexError, RecursionError, msgspec.DecodeError) as error:
         raise GeometryError(f"its tiling is damaged, or from a later release: {error}") from None
 
 

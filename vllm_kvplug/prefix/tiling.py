@@ -20,6 +20,8 @@ from vllm_kvplug.projection.kinds import FullAttention, Group, RecurrentState, S
 from vllm_kvplug.projection.tiles import TEMPORAL, Band, Count, Index, Tile, placed_tiles
 
 FORMAT: Literal[1] = 1
+MAX_TILED_HEADS = 1 << 19
+"""Over all tiles, which bounds the work of checking a tiling. Kimi-K3 has 27,000."""
 
 
 class TiledGroup(Struct, frozen=True, array_like=True):
@@ -71,6 +73,12 @@ class Tiling(Struct, frozen=True):
     shards: tuple[TiledShard, ...]
     """In the order of the scope's parts."""
 
+    def __post_init__(self) -> None:
+        bands = (band for shard in self.shards for band in shard.bands)
+        heads = sum(len(b.layers) * sum(tile.head_count for tile in b.tiles) for b in bands)
+        if heads > MAX_TILED_HEADS or any(group.dcp > len(self.shards) for group in self.groups):
+            raise GeometryError("it has too many tiles")
+
     @classmethod
     def of(
         cls,
@@ -104,7 +112,11 @@ class Tiling(Struct, frozen=True):
             Shard(part.label, s.group_index, groups[s.group_index], s.row_bytes, s.dcp_rank)
             for part, s in zip(scope.parts, self.shards, strict=True)
         )
-        return Schema(Geometry(groups, scope.chunk_tokens), tuple(shards))
+        geometry, page_tokens = Geometry(groups, scope.chunk_tokens), self.keying.page_tokens
+        step_tokens = geometry.position_step_tokens
+        if max(page_tokens, 1) != step_tokens or scope.chunk_tokens % step_tokens:
+            raise GeometryError("its pages do not fit its chunks")
+        return Schema(geometry, tuple(shards))
 
     def caches(self) -> dict[tuple[str, str], Cache]:
         """By layer and component. Raises `GeometryError` unless the tiles cover each exactly once.

@@ -8,12 +8,13 @@ A kind answers three questions: what goes in a chunk (`in_chunks`), what goes in
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar
-
-import numpy as np
-import numpy.typing as npt
+from typing import TYPE_CHECKING, ClassVar
 
 from vllm_kvplug.errors import GeometryError
+
+if TYPE_CHECKING:  # Commands start faster without numpy.
+    import numpy as np
+    import numpy.typing as npt
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Group(ABC):
         """The rows that one rank holds for `tokens`, counted from the start of the request."""
         return range(*(self._rows_before(at, dcp_rank) for at in (tokens.start, tokens.stop)))
 
-    def row_of(self, tokens: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+    def row_of(self, tokens: "npt.NDArray[np.int64]") -> "npt.NDArray[np.int64]":
         """Each token's row on the rank that holds it, for a group whose rows are tokens."""
         if self.dcp == 1:
             return tokens
@@ -174,7 +175,7 @@ class RecurrentState(Group):
     def rows(self, tokens: range, dcp_rank: int) -> range:
         return self.columns(tokens)
 
-    def row_of(self, tokens: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+    def row_of(self, tokens: "npt.NDArray[np.int64]") -> "npt.NDArray[np.int64]":
         return tokens // self.tokens_per_block
 
     def check(self, name: str) -> None:

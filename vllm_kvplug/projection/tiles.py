@@ -51,6 +51,10 @@ class Tile(Struct, frozen=True, array_like=True):
     def heads(self) -> range:
         return range(self.first_head, self.first_head + self.head_count)
 
+    @property
+    def size_bytes(self) -> int:
+        return self.head_count * self.shape[1] * self.shape[2] * ITEM_BYTES[self.dtype]
+
 
 class Band(Struct, frozen=True, array_like=True):
     """Consecutive layers of a shard, each with the same planes and tiles."""

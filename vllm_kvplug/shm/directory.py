@@ -54,14 +54,17 @@ class Directory:
             self._keep(oldest := next(iter(self._rows)), [])
             del self._rows[oldest], self._encoded[oldest]
 
-    def announce(self, model: Key, advert: Advert) -> None:
+    def announce(self, model: Key, advert: Advert, may_displace: bool = True) -> None:
+        """Without `may_displace`, it only fills a directory that has room. Engines that answered
+        each change by displacing another would never stop."""
         self.follow(model)
         now, rows = int(time.time()), self._rows[model]
         known = next((row for row in rows if row.advert.namespace == advert.namespace), None)
         if known is None or now - known.announced_at >= RENEWAL_S:
             latest_at = max((row.announced_at for row in rows), default=0)
             row = Row(advert, max(now, latest_at + 1))
-            if len(_encode([row])) <= MAX_DIRECTORY_BYTES:
+            needed = [row] if may_displace or known else [*rows, row]
+            if len(needed) <= MAX_ADVERTS and len(_encode(needed)) <= MAX_DIRECTORY_BYTES:
                 self._keep(model, [*rows, row])
 
     def merge(self, model: Key, encoded: bytes) -> bool:
@@ -76,10 +79,10 @@ class Directory:
         return self._encoded.get(model, b"")
 
     def _keep(self, model: Key, rows: Iterable[Row]) -> None:
-        expired_at, before = time.time() - LIFETIME_S, self._rows[model]
+        now, before = time.time(), self._rows[model]
         latest: dict[Key, Row] = {}
         for row in sorted(rows, key=lambda row: (-row.announced_at, row.advert.namespace)):
-            if row.announced_at > expired_at:
+            if abs(row.announced_at - now) < LIFETIME_S:
                 latest.setdefault(row.advert.namespace, row)
         kept = list(latest.values())[:MAX_ADVERTS]
         while len(encoded := _encode(kept)) > MAX_DIRECTORY_BYTES:
@@ -106,5 +109,5 @@ def _decode(encoded: bytes) -> list[Row]:
         packed = zlib.decompressobj().decompress(encoded, _MAX_DECODED_BYTES)
         rows = Annotated[list[Row], msgspec.Meta(max_length=MAX_ADVERTS)]
         return list(msgspec.msgpack.decode(packed, type=rows))
-    except (zlib.error, msgspec.DecodeError):
+    except (zlib.error, msgspec.DecodeError, RecursionError):
         return []

@@ -61,11 +61,13 @@ class Arrivals:
         unclaimed = set(ids)
         claims = {spawn(_poll_tier(tier, unclaimed)): tier for tier in self._tiers}
         timeout_s = deadline - time.monotonic()
-        done, pending = await asyncio.wait(
-            [in_memory, *claims], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED
-        )
-        for poll in pending:
-            poll.cancel()
+        try:
+            done, _ = await asyncio.wait(
+                [in_memory, *claims], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:  # This wait is itself cancelled if another deployment's entries arrive first.
+            for poll in (in_memory, *claims):
+                poll.cancel()
         return next((tier for poll, tier in claims.items() if poll in done), None)
 
 

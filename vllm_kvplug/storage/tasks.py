@@ -22,8 +22,11 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 async def run_within(timeout_s: float, work: Iterable[Coroutine[Any, Any, Any]]) -> None:
     """Run all of `work` at once, and cancel what is not done in time."""
     if tasks := [spawn(one) for one in work]:
-        for late in (await asyncio.wait(tasks, timeout=timeout_s))[1]:
-            late.cancel()
+        try:
+            await asyncio.wait(tasks, timeout=timeout_s)
+        finally:
+            for task in tasks:
+                task.cancel()
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:

@@ -17,7 +17,7 @@ from vllm_kvplug.prefix.tiling import Tiling
 from vllm_kvplug.projection.kinds import Group
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.projection.regions import Region
-from vllm_kvplug.projection.tiles import planes_of
+from vllm_kvplug.projection.tiles import placed_tiles, planes_of
 from vllm_kvplug.shm.memory import PoolMemory, backed_memory
 from vllm_kvplug.shm.slots import Extent, Extents
 from vllm_kvplug.sizes import whole_pages
@@ -46,9 +46,10 @@ class Staging:
         self.copier.prepare(memory)
         return memory
 
-    def as_page(self, layout: PageLayout) -> Pages:
-        """The buffer as one page, in the order of a record with as many rows as fit."""
-        rows = self.size_bytes // layout.row_bytes
+    def as_page(self, shard: TiledPages) -> Pages:
+        """The buffer as one page, in the order of a record: one state, or as many rows as fit."""
+        layout = shard.pages.layout
+        rows = 1 if shard.projector.group.is_recurrent else self.size_bytes // layout.row_bytes
         offsets = accumulate((rows * p.lanes * p.row_bytes for p in layout.planes), initial=0)
         planes = tuple(
             Plane(0, offset, 0, plane.row_bytes, plane.lanes, rows * plane.row_bytes)
@@ -61,10 +62,13 @@ class Staging:
 class Converter:
     def __init__(self, shard: TiledPages, sibling: Tiling, staging: Staging | None) -> None:
         self._shard, self._sibling, self._staging = shard, sibling, staging
-        self._target = staging.as_page(shard.pages.layout) if staging else shard.pages
+        self._target = staging.as_page(shard) if staging else shard.pages
         self._moves = moves_into(self._target, shard.bands, sibling.shards)
         self.parts = list(self._moves)
         """Those of the sibling's that it reads."""
+        tiled_bytes = sum(tile.size_bytes for _, tile, _ in placed_tiles(shard.bands))
+        self._has_gaps = tiled_bytes < shard.pages.layout.row_bytes
+        """A conv state's columns for drafts, which must not get an earlier load's bytes."""
 
     def load(
         self,
@@ -92,6 +96,8 @@ class Converter:
             its_tokens = held[start : start + slice_rows]
             span = range(int(its_tokens[0]), int(its_tokens[-1]) + 1)
             if self._staging:
+                if self._has_gaps:
+                    self._target.buffers[0].numpy()[:row_bytes] = 0
                 pages, rows = np.zeros_like(its_tokens), np.arange(len(its_tokens))
             else:
                 pages, rows = projector.locate(table, span)

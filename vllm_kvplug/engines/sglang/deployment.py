@@ -18,14 +18,13 @@ from vllm_kvplug.connector.deployment import (
 )
 from vllm_kvplug.connector.identity import random_key
 from vllm_kvplug.connector.points import load_chat_marks
-from vllm_kvplug.connector.portable import RankTiles
+from vllm_kvplug.connector.portable import RankTiles, reason_for
 from vllm_kvplug.engines.sglang import compat
 from vllm_kvplug.engines.sglang.chat import learn_marks
 from vllm_kvplug.engines.sglang.identity import model_key, model_weights
 from vllm_kvplug.engines.sglang.paging import grid_tokens
 from vllm_kvplug.engines.sglang.provenance import provenance_of
 from vllm_kvplug.engines.sglang.tiles import tiled_pages
-from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.models.choose import choose_geometry
 from vllm_kvplug.models.derive import derive
 from vllm_kvplug.models.portability import state_shape
@@ -99,9 +98,9 @@ def _tile(
         kv_pool, state = params.token_to_kv_pool_allocator.get_kvcache(), state_shape(served)
         provenance = provenance_of(model_config, served, device, kv_pool)
         tiled = [tiled_pages(params, shard, pages, kv_heads, state) for shard, pages in held]
-    except GeometryError as reason:
-        return str(reason), []
-    return RankTiles.of(weights[0], provenance, held, tiled), tiled
+        return RankTiles.of(weights[0], provenance, held, tiled), tiled
+    except Exception as error:
+        return reason_for(error), []
 
 
 def _advise_page_size(geometry: Geometry, hf_config: Any) -> None:

@@ -25,6 +25,8 @@ def provenance_of(
         raise GeometryError(reason)
     if get_exec().deterministic.enable_deterministic_inference:
         raise GeometryError("deterministic inference asks for bit-equal results")
+    if get_exec().moe.kt_weight_path:
+        raise GeometryError("--kt-weight-path loads experts from outside the checkpoint")
     # SGLang's own CPU kernels pad heads to suit TP, and order a state differently.
     if device.type not in portability.DEVICES or torch.version.hip or is_cpu():
         raise GeometryError("the order of values in its caches is not known on this device")

@@ -42,6 +42,8 @@ def provenance_of(vllm_config: Any, served: Model, weights: Sequence[Key]) -> Pr
     in_version = portability.stays_in_version(portability.VLLM, vllm.__version__, config) or (
         "its config comes from elsewhere than config.json" if has_other_config else ""
     )
+    if getattr(model, "quantization_config", None) is not None:
+        in_version = "each version resolves --quantization-config in its own way"
     in_engine = portability.stays_in_engine(config, vllm_config.cache_config.cache_dtype) or next(
         (f"vLLM runs with {flag}" for flag, value in flags.items() if value), in_version
     )
@@ -64,16 +66,19 @@ def provenance_of(vllm_config: Any, served: Model, weights: Sequence[Key]) -> Pr
 
 def _disables_window(model: Any, config: dict[str, Any]) -> bool:
     """vLLM also sets the flag by itself, for a model that has no window."""
-    return bool(
-        model.disable_sliding_window and config.get("text_config", config).get("sliding_window")
-    )
+    text = config.get("text_config") or config
+    return bool(model.disable_sliding_window and text.get("sliding_window"))
 
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     text = config.get("text_config")
     if not isinstance(text, dict):
         return config | overrides
-    return config | overrides | {"text_config": text | overrides | overrides.get("text_config", {})}
+    return (
+        config
+        | overrides
+        | {"text_config": text | overrides | (overrides.get("text_config") or {})}
+    )
 
 
 def _drafter(vllm_config: Any, weights: Sequence[Key]) -> str:

@@ -14,13 +14,13 @@ from vllm_kvplug.connector.deployment import Deployment, WorkerInfo, host_of
 from vllm_kvplug.connector.jobs import JobResult, LoadJob, StoreJob
 from vllm_kvplug.connector.mover import Mover
 from vllm_kvplug.connector.pools import HostPool
-from vllm_kvplug.connector.portable import RankTiles
+from vllm_kvplug.connector.portable import RankTiles, reason_for
 from vllm_kvplug.engines.vllm.compat import EngineGroup
 from vllm_kvplug.engines.vllm.identity import model_key, model_weights
 from vllm_kvplug.engines.vllm.messages import StepMetadata, WorkerMetadata
 from vllm_kvplug.engines.vllm.provenance import provenance_of
 from vllm_kvplug.engines.vllm.ranks import read_shards, tile_shard
-from vllm_kvplug.errors import GeometryError, PoolError
+from vllm_kvplug.errors import PoolError
 from vllm_kvplug.models.derive import derive
 from vllm_kvplug.models.portability import state_shape
 from vllm_kvplug.prefix.keys import Key
@@ -139,9 +139,9 @@ class ConnectorWorker:
                 tile_shard(vllm_config, groups[held[0].group_index], views, held, state)
                 for held in self._shards
             ]
-        except GeometryError as reason:
-            return str(reason)
-        return RankTiles.of(weights[0], provenance, self._shards, self._tiled)
+            return RankTiles.of(weights[0], provenance, self._shards, self._tiled)
+        except Exception as error:
+            return reason_for(error)
 
     def _deploy(self, deployment: Deployment) -> None:
         schema, scope = deployment.schema, deployment.scopes[self.info.host]
