@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.rig.test_golden_keys import cuda  # noqa: F401
+from tests.rig.test_gpu_worker import on_a_gpu  # noqa: F401
 from tests.rig.test_hand_over import hand_over, prefilled, sending
 from tests.rig.test_keys import digest
 from tests.support.clusters import peer_pools, wait_for_no_lease, wait_for_writes
@@ -131,6 +132,27 @@ def test_a_sibling_supplies_our_own_chunks_too_if_they_go_after_the_lookup(share
     manage(shared_pool, "clear", "--model=emptied", "--yes")
     reader.drain()
     assert job.reused == 309
+
+
+@pytest.mark.usefixtures("on_a_gpu")
+@each_pair
+def test_a_conversion_goes_through_a_gpus_copier(start, pair):
+    first, second = map(start, pair)
+    assert moves(first, second)
+    assert moves(second, first, tokens(301, seed=2))
+
+
+def test_an_engine_with_no_prefix_caching_reads_and_is_read(start):
+    caching, bare = start(WIDE), start(NARROW.but(enable_prefix_caching=False))
+    assert moves(caching, bare)
+    assert moves(bare, caching, tokens(301, seed=2))
+
+
+def test_a_window_is_cut_from_full_attention_and_never_fills_it(start):
+    windowed = start(MODELS["window"])
+    full = start(MODELS["window"].but(tp=2, disable_hybrid_kv_cache_manager=True))
+    assert moves(full, windowed)
+    assert not moves(windowed, full, tokens(301, seed=2))
 
 
 def test_the_deepest_of_several_siblings_is_loaded(start):
