@@ -13,11 +13,12 @@ from tests.support.commands import manage
 from tests.support.controls import memory_of, zeroed
 from tests.support.conversations import drained
 from tests.support.forked_sglang import ForkedSglang
+from tests.support.forked_vllm import ForkedVllm
 from tests.support.pools import PoolProcess, wait_until
 from tests.support.sglang_server import linker_flags
 from tests.support.tiny_drafts import add_qwen_mtp_layer, build_eagle_draft
 from tests.support.tiny_models import build_tiny_model
-from tests.support.vllm_server import RIGHT_GAP, VllmServer, connector_flags, tokens
+from tests.support.vllm_server import RIGHT_GAP, connector_flags, tokens
 
 pytestmark = pytest.mark.sglang
 
@@ -148,10 +149,9 @@ class TestDense(Family):
         assert disk["deleted_records"]
         assert manage(run.pool, "ls", "--salt", "kept")["contents"][0]["pinned_bytes"]
 
-    def test_vllm_shares_the_pool_and_neither_gets_the_others_bytes(self, run):
+    def test_a_vllm_that_is_not_portable_shares_the_pool_but_no_cache(self, run):
         (sglangs,) = run.take()
-        flags = connector_flags(run.pool)
-        with VllmServer(run.model, *flags, env={"OMP_NUM_THREADS": "1"}) as vllm:
+        with ForkedVllm(run.model, *connector_flags(run.pool, portable=False)) as vllm:
             # The same weights and the same tokens, stored first by one and then by the other.
             vllms = [vllm.complete(p) for p in (sglangs.prompt, tokens(700, seed=102))]
             assert [answer.reused for answer in vllms] == [0, 0]

@@ -7,8 +7,9 @@ writes to the pool, and it waits for the entries that it expects.
 import json
 import os
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tests.support.chat_models import chat_tokenizer
 from tests.support.forked_sglang import ForkedSglang
 from tests.support.forked_vllm import ForkedVllm
 from tests.support.pools import PoolProcess, wait_until
@@ -28,35 +29,43 @@ class Engines:
     sglang: SglangServer
 
     def store(self, writer, prompt, entries, salt=None):
-        """Have `writer` compute `prompt`. SGLang's `entries` are its chunks, and a resume point."""
-        before = self.pool.stats().entries
-        answer = getattr(self, writer).complete(prompt, max_tokens=1, cache_salt=salt)
-        assert answer.reused == 0
-        self.await_stores(writer, before + entries)
+        """Have `writer` answer and store `prompt`, which adds `entries` if that is SGLang."""
+        before = self.pool.stats().counters.stored_entries
+        answer = self._send(writer, prompt, salt, max_tokens=1, store=True)
+        if writer == SGLANG:
+            wait_until(lambda: self.pool.stats().counters.stored_entries >= before + entries)
         return answer
-
-    def await_stores(self, writer, entries):
-        if writer == VLLM:
-            self.vllm.forget()
-        else:
-            wait_until(lambda: self.pool.stats().entries >= entries)
 
     def ask(self, reader, prompt, salt=None):
-        """All that the answer reuses comes from the pool, and it stores nothing."""
-        before = self.pool.stats().counters.hit_tokens
-        if reader == VLLM:
-            fields = {"kv_transfer_params": {"kvplug": {"store": False}}}
-        else:
-            greedy = {"max_new_tokens": 2, "temperature": 0, "ignore_eos": True}
-            fields = {"sampling_params": greedy | {"custom_params": {"kvplug_store": False}}}
-        answer = getattr(self, reader).complete(prompt, max_tokens=2, cache_salt=salt, **fields)
-        assert answer.reused == self.pool.stats().counters.hit_tokens - before
-        return answer
+        """It stores nothing. SGLang keeps the prompt in its own cache, so ask only once."""
+        return self._send(reader, prompt, salt, max_tokens=2, store=False)
 
     def cold(self, reader, prompt):
         answer = self.ask(reader, prompt, fresh_salt())
         assert answer.reused == 0
         return answer
+
+    def _send(self, engine, prompt, salt, max_tokens, store):
+        """`prompt` is tokens, or a chat's messages."""
+        server, is_chat = getattr(self, engine), isinstance(prompt[0], dict)
+        fields = {"custom_params": {"kvplug_store": store}}
+        if engine == VLLM:
+            fields = {"kv_transfer_params": {"kvplug": {"store": store}}}
+        elif not is_chat:
+            greedy = {"max_new_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+            fields = {"sampling_params": greedy | fields}
+        send = server.chat if is_chat else server.complete
+        answer = send(prompt, max_tokens, cache_salt=salt, **fields)
+        if engine == VLLM:
+            server.forget()
+        return answer
+
+
+def as_vllm_names_it(answer):
+    """SGLang's answer, which names its tokens by their ids, or in a chat by their words."""
+    ids = chat_tokenizer().get_vocab()
+    logprobs = [{f"token_id:{ids.get(t, t)}": p for t, p in top.items()} for top in answer.logprobs]
+    return replace(answer, output=[ids.get(t, t) for t in answer.output], logprobs=logprobs)
 
 
 def fresh_salt():

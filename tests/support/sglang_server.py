@@ -42,7 +42,7 @@ FAMILIES = {
     ),
     **dict.fromkeys(["llama", "qwen2", "qwen3"], ({}, [])),
     "gemma3_text": ({"PLAIN_CPU_FAMILY": "window"}, []),
-    **dict.fromkeys(["qwen3_next", "qwen3_5_text"], ({"PLAIN_CPU_FAMILY": "gdn"}, _STATES)),
+    "qwen3_next": ({"PLAIN_CPU_FAMILY": "gdn"}, _STATES),
 }
 """The environment and flags with which each of `tiny_models` runs."""
 

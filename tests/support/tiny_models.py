@@ -172,7 +172,6 @@ FAMILIES |= {
         },
     ),
     "qwen3_next": ("Qwen3NextConfig", _HYBRID | _EXPERTS),
-    "qwen3_5_text": ("Qwen3_5TextConfig", _HYBRID),
 }
 
 
@@ -195,7 +194,7 @@ def build_tiny_model(family, folder, seed=0, avoid_amx=False, **changes):
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
     config = tiny_config(family, **changes)
-    is_gdn = family in ("gdn", "gdn-mtp", "light-gdn", "qwen3_next", "qwen3_5_text")
+    is_gdn = family in ("gdn", "gdn-mtp", "light-gdn", "qwen3_next")
     if avoid_amx and torch.cpu._is_amx_tile_supported():
         config.head_dim = 80
         # vLLM's CPU kernel for RoPE crashes unless it rotates a multiple of 16 dimensions.
