@@ -18,6 +18,8 @@ ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    # vLLM's environment has another numba, and each would discard what the other compiled.
+    "NUMBA_CACHE_DIR": str(BIN.parent / "numba-cache"),
     "OMP_NUM_THREADS": "1",
     # SGLang asks which cores each rank gets, unless every rank has a NUMA node.
     "SGLANG_CPU_OMP_THREADS_BIND": "|".join([",".join(map(str, os.sched_getaffinity(0)))] * 2),
