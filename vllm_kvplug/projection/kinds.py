@@ -74,6 +74,11 @@ class Group(ABC):
         """The rows that one rank holds for `tokens`, counted from the start of the request."""
         return range(*(self._rows_before(at, dcp_rank) for at in (tokens.start, tokens.stop)))
 
+    def holds(self, tokens: "npt.NDArray[np.int64]", dcp_rank: int) -> "npt.NDArray[np.bool_]":
+        turns = tokens // self.interleave
+        is_held: npt.NDArray[np.bool_] = turns // self.dcp * self.dcp + dcp_rank == turns
+        return is_held
+
     def row_of(self, tokens: "npt.NDArray[np.int64]") -> "npt.NDArray[np.int64]":
         """Each token's row on the rank that holds it, for a group whose rows are tokens."""
         if self.dcp == 1:

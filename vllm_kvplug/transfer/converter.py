@@ -5,7 +5,7 @@ of our own layout into a staging buffer, which the copier then loads as it would
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ import torch
 
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.prefix.tiling import Tiling
-from vllm_kvplug.projection.kinds import Group
 from vllm_kvplug.projection.layout import PageLayout, Plane
 from vllm_kvplug.projection.regions import Region
 from vllm_kvplug.projection.tiles import placed_tiles, planes_of
@@ -64,7 +63,7 @@ class Converter:
         self._shard, self._sibling, self._staging = shard, sibling, staging
         self._target = staging.as_page(shard) if staging else shard.pages
         self._moves = moves_into(self._target, shard.bands, sibling.shards)
-        self.parts = list(self._moves)
+        self.parts = [part for moves in self._moves for part in moves.parts]
         """Those of the sibling's that it reads."""
         tiled_bytes = sum(tile.size_bytes for _, tile, _ in placed_tiles(shard.bands))
         self._has_gaps = tiled_bytes < shard.pages.layout.row_bytes
@@ -86,12 +85,12 @@ class Converter:
 
         projector, row_bytes = self._shard.projector, self._shard.pages.layout.row_bytes
         group, slice_rows = projector.group, max(STAGING_BYTES // row_bytes, 1)
-        sources = {part: self._source(memory, part, records.get(part, ())) for part in self.parts}
+        sources = [_Records(memory, self._sibling, each.parts, records) for each in self._moves]
         if group.is_recurrent:
             held = np.array(tokens, np.int64)
         else:
             held = np.arange(tokens.start, tokens.stop)
-            held = held[held // group.interleave % group.dcp == projector.dcp_rank]
+            held = held[group.holds(held, projector.dcp_rank)]
         for start in range(0, len(held), slice_rows):
             its_tokens = held[start : start + slice_rows]
             span = range(int(its_tokens[0]), int(its_tokens[-1]) + 1)
@@ -101,9 +100,9 @@ class Converter:
                 pages, rows = np.zeros_like(its_tokens), np.arange(len(its_tokens))
             else:
                 pages, rows = projector.locate(table, span)
-            for part, source in sources.items():
-                if segments := source.segments(memory, its_tokens, pages, rows):
-                    move_kernel.execute(self._moves[part], *segments)
+            for moves, source in zip(self._moves, sources, strict=True):
+                if segments := source.segments(its_tokens, pages, rows):
+                    move_kernel.execute(moves.table, source.table, *segments)
             if self._staging:
                 layout = self._target.layout
                 region = Region(projector.project(table, span).spans, layout.rows_per_page)
@@ -112,61 +111,66 @@ class Converter:
                 self._staging.copier.load(self._staging.memory, [copy], (), after)
             yield len(its_tokens) * row_bytes
 
-    def _source(self, memory: PoolMemory, part: int, records: Sequence[SourceRecord]) -> "_Part":
-        shard = self._sibling.shards[part]
-        group = self._sibling.groups[shard.group_index].by_token
-        row_bytes = sum(plane.lanes * plane.row_bytes for plane in planes_of(shard.bands))
-        return _Part(memory, group, shard.dcp_rank, row_bytes, records)
 
-
-class _Part:
-    """The records of one of a sibling's parts, checked against the pool and their tiles."""
+class _Records:
+    """Those of some parts that hold the same tokens, checked against the pool and their tiles."""
 
     def __init__(
         self,
         memory: PoolMemory,
-        group: Group,
-        dcp_rank: int,
-        row_bytes: int,
-        records: Sequence[SourceRecord],
+        sibling: Tiling,
+        parts: Sequence[int],
+        records: Mapping[int, Sequence[SourceRecord]],
     ) -> None:
-        self._group, self._dcp_rank, self._records = group, dcp_rank, records
-        fields = []
-        for tokens, extents in records:
-            rows = group.rows(tokens, dcp_rank)
-            inside = all(
-                0 <= e.offset_bytes <= e.offset_bytes + e.length_bytes <= memory.size_bytes
-                for e in extents
-            )
-            if not inside or sum(e.length_bytes for e in extents) != len(rows) * row_bytes:
-                raise GeometryError(f"{extents} are not {len(rows):,} rows of {row_bytes:,} bytes")
-            address = memory.address + extents[0].offset_bytes if len(extents) == 1 else 0
-            fields.append((address, len(rows), rows.start, tokens.start, tokens.stop))
-        self._table = np.array(fields, np.int64).reshape(-1, 5)
-        self._joined: dict[int, np.ndarray] = {}
+        shards, self._pool = (
+            [sibling.shards[part] for part in parts],
+            np.frombuffer(memory.view, np.uint8),
+        )
+        self._group = group = sibling.groups[shards[0].group_index].by_token
+        self._dcp_rank = shards[0].dcp_rank
+        row_bytes = [sum(p.lanes * p.row_bytes for p in planes_of(shard.bands)) for shard in shards]
+        self._entries = list(zip(*(records.get(part, ()) for part in parts), strict=True))
+        spans, table = [], []
+        for entry in self._entries:
+            tokens = entry[0].tokens
+            rows = group.rows(tokens, self._dcp_rank)
+            spans.append((tokens.start, tokens.stop, rows.start))
+            sizes = (len(rows) * each for each in row_bytes)
+            table.append([len(rows), *map(partial(_address, memory, tokens), entry, sizes)])
+        self._starts, self._stops, self._first_rows = np.array(spans, np.int64).reshape(-1, 3).T
+        self.table = np.array(table, np.int64).reshape(-1, 1 + len(parts))
+        """Per entry, its rows and then the address of each part's record."""
+        self._joined: list[np.ndarray] = []
 
-    def segments(
-        self, memory: PoolMemory, tokens: Table, pages: Table, rows: Table
-    ) -> Segments | None:
-        """For those of `tokens` that this part holds. They are valid until the next call."""
+    def segments(self, tokens: Table, pages: Table, rows: Table) -> Segments | None:
+        """For those of `tokens` that these parts hold. They are valid until the next call."""
         group = self._group
         if group.dcp > 1:
-            held = tokens // group.interleave % group.dcp == self._dcp_rank
+            held = np.flatnonzero(group.holds(tokens, self._dcp_rank))
             tokens, pages, rows = tokens[held], pages[held], rows[held]
         if not len(tokens):
             return None
-        index = self._table[:, 3].searchsorted(tokens, "right") - 1
-        if index[0] < 0 or (tokens >= self._table[index, 4]).any():
+        entries = self._starts.searchsorted(tokens, "right") - 1
+        if entries[0] < 0 or (tokens >= self._stops[entries]).any():
             raise GeometryError(f"the sibling's records lack some of tokens {tokens[0]:,} onward")
-        self._join(memory, range(index[0], index[-1] + 1))
-        records = self._table[index]
-        return Segments.of(records, group.row_of(tokens) - records[:, 2], pages, rows)
+        self._join(range(entries[0], entries[-1] + 1))
+        return Segments.of(entries, group.row_of(tokens) - self._first_rows[entries], pages, rows)
 
-    def _join(self, memory: PoolMemory, wanted: range) -> None:
+    def _join(self, entries: range) -> None:
         """A move needs its record in one piece, so a scattered one is first copied together."""
-        pool, earlier, self._joined = np.frombuffer(memory.view, np.uint8), self._joined, {}
-        for index in wanted:
-            if len(extents := self._records[index].extents) > 1:
-                pieces = [pool[e.offset_bytes :][: e.length_bytes] for e in extents]
-                whole = earlier[index] if index in earlier else np.concatenate(pieces)
-                self._joined[index], self._table[index, 0] = whole, whole.ctypes.data
+        self._joined = []
+        for entry in entries:
+            for column, (_, extents) in enumerate(self._entries[entry], 1):
+                if len(extents) > 1:
+                    pieces = [self._pool[e.offset_bytes :][: e.length_bytes] for e in extents]
+                    self._joined.append(np.concatenate(pieces))
+                    self.table[entry, column] = self._joined[-1].ctypes.data
+
+
+def _address(memory: PoolMemory, tokens: range, record: SourceRecord, size_bytes: int) -> int:
+    """Of its first extent. The kernel checks no bounds, so this does."""
+    extents, limit = record.extents, memory.size_bytes
+    inside = all(0 <= e.offset_bytes <= e.offset_bytes + e.length_bytes <= limit for e in extents)
+    if not inside or record.tokens != tokens or sum(e.length_bytes for e in extents) != size_bytes:
+        raise GeometryError(f"{extents} are not the {size_bytes:,} bytes of tokens {tokens}")
+    return memory.address + extents[0].offset_bytes

@@ -95,22 +95,23 @@ def _move_rows(move, target, source, record_rows, rows, target_step, source_step
                 )
 
 
-def _execute(moves, segments, source_step_rows, target_step_rows):
-    """Record by record, then move by move, so that a record is read from start to end."""
+def _execute(moves, records, segments, source_step_rows, target_step_rows):
+    """Entry by entry, then layer by layer, so that the parts which fill a page do so together."""
     first = 0
     while first < len(segments):
-        record, record_rows, stop = segments[first, 0], segments[first, 1], first + 1
-        while stop < len(segments) and segments[stop, 0] == record:
+        entry, stop = segments[first, 0], first + 1
+        while stop < len(segments) and segments[stop, 0] == entry:
             stop += 1
+        record_rows = records[entry, 0]
         for move in moves:
-            start = record + move[0] + move[1] * record_rows
+            start = records[entry, 1 + move[20]] + move[0] + move[1] * record_rows
             for at in range(first, stop):
                 _move_rows(
                     move,
-                    move[3] + segments[at, 3] * move[5] + segments[at, 4] * move[4],
-                    start + segments[at, 2] * move[2],
+                    move[3] + segments[at, 2] * move[5] + segments[at, 3] * move[4],
+                    start + segments[at, 1] * move[2],
                     record_rows,
-                    segments[at, 5],
+                    segments[at, 4],
                     target_step_rows * move[4],
                     source_step_rows * move[2],
                 )
@@ -118,4 +119,4 @@ def _execute(moves, segments, source_step_rows, target_step_rows):
     fence()
 
 
-execute = compiled(_execute, numba.void(*[numba.int64[:, ::1]] * 2, numba.int64, numba.int64))
+execute = compiled(_execute, numba.void(*[numba.int64[:, ::1]] * 3, numba.int64, numba.int64))

@@ -77,33 +77,41 @@ class Move:
         return [*scalars, *(field for axis in padded for field in axis)]
 
 
+class Moves(NamedTuple):
+    """From those of a sibling's parts that hold the same tokens, and so differ only in heads or
+    layers."""
+
+    parts: list[int]
+    table: Table
+    """The fields of each `Move` in layer order, and last its part's index in `parts`."""
+
+
 class Segments(NamedTuple):
-    """The rows of one part of a sibling's entries that one of our shards takes."""
+    """The rows that one of our shards takes from some entries."""
 
     table: Table
-    """A record's address and rows, the first row in it, the page and its first row, and a count."""
+    """An entry's index, the first row in its records, the page and its first row, and a count."""
     source_step_rows: int
     target_step_rows: int
     """From one row of a segment to the next. Under DCP, either side may skip rows."""
 
     @classmethod
-    def of(cls, records: Table, source_rows: Table, pages: Table, page_rows: Table) -> "Segments":
-        """From one entry per row. `records` has the address and the rows of each one's record."""
-        source_steps, target_steps = np.diff(source_rows), np.diff(page_rows)
-        continues = (np.diff(records[:, 0]) == 0) & (np.diff(pages) == 0)
+    def of(cls, entries: Table, source_rows: Table, pages: Table, page_rows: Table) -> "Segments":
+        """From one element per row."""
+        source_steps = source_rows[1:] - source_rows[:-1]
+        target_steps = page_rows[1:] - page_rows[:-1]
+        continues = (entries[1:] == entries[:-1]) & (pages[1:] == pages[:-1])
         first = int(continues.argmax()) if continues.any() else None
         steps = (1, 1) if first is None else (int(source_steps[first]), int(target_steps[first]))
         continues &= (source_steps == steps[0]) & (target_steps == steps[1])
-        starts = np.flatnonzero(np.append(True, ~continues))
-        fields = records[starts, 1], source_rows[starts], pages[starts], page_rows[starts]
-        counts = np.diff(np.append(starts, len(pages)))
-        return cls(columns(records[starts, 0], *fields, counts), *steps)
+        edges = np.flatnonzero(np.concatenate([[True], ~continues, [True]]))
+        starts = edges[:-1]
+        fields = entries[starts], source_rows[starts], pages[starts], page_rows[starts]
+        return cls(columns(*fields, edges[1:] - starts), *steps)
 
 
-def moves_into(
-    pages: Pages, ours: Sequence[Band], theirs: Sequence[TiledShard]
-) -> dict[int, Table]:
-    """The moves from each of a sibling's parts that fill `pages`, which are in host memory.
+def moves_into(pages: Pages, ours: Sequence[Band], theirs: Sequence[TiledShard]) -> list[Moves]:
+    """The moves from a sibling's parts that fill `pages`, which are in host memory.
 
     The tilings must be known to fit: see `Tiling.sources_in`.
     """
@@ -111,14 +119,23 @@ def moves_into(
     if [(plane.lanes, plane.row_bytes) for plane in planes] != planes_of(ours):
         raise GeometryError("a shard's tiles do not describe its pages")
     addresses = plane_table(pages, pages.buffers[0].device)[0][:, 0].tolist()
-    sources, moves = _sources(theirs), defaultdict[int, list[Move]](list)
+    sources, by_layer = _sources(theirs), defaultdict[str, dict[int, list[Move]]](dict)
     for layer, tile, plane in placed_tiles(ours):
         for source in sources[layer, tile.component].values():
             if move := _move(source, tile, planes[plane], addresses[plane]):
-                earlier = moves[source.part]
+                earlier = by_layer[layer].setdefault(source.part, [])
                 both = earlier[-1].joined(move) if earlier else None
                 earlier[len(earlier) - bool(both) :] = [both or move]
-    return {part: np.array([m.fields() for m in its], np.int64) for part, its in moves.items()}
+
+    by_tokens = defaultdict[tuple[int, int], list[tuple[int, Move]]](list)
+    for part, moves in (item for by_part in by_layer.values() for item in by_part.items()):
+        by_tokens[theirs[part].group_index, theirs[part].dcp_rank] += ((part, m) for m in moves)
+    return list(map(_as_table, by_tokens.values()))
+
+
+def _as_table(moves: Sequence[tuple[int, Move]]) -> Moves:
+    parts = sorted({part for part, _ in moves})
+    return Moves(parts, np.array([[*m.fields(), parts.index(part)] for part, m in moves], np.int64))
 
 
 class _Source(NamedTuple):
