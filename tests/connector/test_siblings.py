@@ -196,6 +196,28 @@ def test_a_writer_on_two_hosts_is_read_from_both_as_peers(stack, is_handed_over)
     assert reader.resume(**fields) == 170
 
 
+def tier_asks(pool):
+    return next(iter(pool.stats().tiers.values()))["asks"]
+
+
+@pytest.mark.slow
+def test_a_miss_calls_a_tier_as_often_with_siblings(stack, tmp_path):
+    pool = stack.enter_context(PoolProcess("--storage", f"lmcache+fs://{tmp_path}"))
+    ours = stack.enter_context(Scheduler(HYBRID, pool))
+
+    def asks_of_a_miss(first_token):
+        before = tier_asks(pool)
+        assert ours.look_up(list(range(first_token, first_token + 200))).position == 0
+        return tier_asks(pool) - before
+
+    # The pool also polls the tier now and then, which the minimum leaves out.
+    alone = min(map(asks_of_a_miss, range(5)))
+    for number in range(2, 2 + MAX_SIBLINGS):
+        stack.enter_context(Scheduler(HYBRID.but(block=16 * number), pool)).look_up()
+    assert min(map(asks_of_a_miss, range(5, 10))) == alone > 0
+    assert len(list(ours.siblings.chains(lambda sibling: sibling))) == MAX_SIBLINGS
+
+
 @pytest.mark.slow
 def test_the_waits_that_lose_a_race_stop_polling_the_tier(stack, tmp_path):
     """With no receipt, decode waits under its own keys and each sibling's."""
@@ -203,12 +225,9 @@ def test_the_waits_that_lose_a_race_stop_polling_the_tier(stack, tmp_path):
     writer, reader = (stack.enter_context(Scheduler(HYBRID.but(tp=tp), pool)) for tp in (2, 1))
     own = HandOver.at(reader.schema, reader.chain(TOKENS), 170)
 
-    def asks():
-        return next(iter(pool.stats().tiers.values()))["asks"]
-
     with ThreadPoolExecutor(1) as threads:
         resumed = threads.submit(reader.resume, incoming=Incoming(170, None, own))
-        wait_until(lambda: asks() > 5)
+        wait_until(lambda: tier_asks(pool) > 5)
         writer.leave(170)
         assert resumed.result() == 170
-    wait_until(lambda: asks() == (time.sleep(0.3) or asks()), timeout_s=10)
+    wait_until(lambda: tier_asks(pool) == (time.sleep(0.3) or tier_asks(pool)), timeout_s=10)

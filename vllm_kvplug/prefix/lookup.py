@@ -140,6 +140,8 @@ class Search:
     def __init__(self, chain: Chain, schema: Schema, above: int, limit: int) -> None:
         self._chain, self._schema, self._geometry = chain, schema, schema.geometry
         self._size, self._above = chain.chunk_tokens, above
+        self._needs_point = schema.geometry.needs_point
+        self._step_tokens = schema.geometry.position_step_tokens
         self.limit = min(limit, chain.last_position)
         self.rival_position = 0
         """What a search under other keys has reached."""
@@ -161,14 +163,11 @@ class Search:
 
     @property
     def _resident_position(self) -> int:
-        point = self._usable_point.position if self._usable_point else 0
-        return max(point, self._chunk_position(self._resident_chunks))
-
-    @property
-    def _usable_point(self) -> Point | None:
-        """A fetch can show that chunks under the point were evicted while the lookup waited."""
-        point = self._point
-        return point if point and point.position // self._size <= self._resident_chunks else None
+        point, position = self._point, self._chunk_position(self._resident_chunks)
+        # A fetch can show that chunks under the point were evicted while the lookup waited.
+        if point and point.position // self._size <= self._resident_chunks:
+            return max(point.position, position)
+        return position
 
     def hit(self) -> Hit:
         position = self._resident_position if self._resident_position > self._above else 0
@@ -183,7 +182,7 @@ class Search:
         if shared is None:
             return self.hit()
         position, depth = min(shared.position, self.limit), (shared.position - 1) // self._size
-        position -= position % self._geometry.position_step_tokens
+        position -= position % self._step_tokens
         adds_tokens = position > max(self.best_position, depth * self._size)
         if adds_tokens and depth == self._resident_chunks:
             matches: Sequence[Matched] = yield Match([*self._keys(depth), shared.key])
@@ -272,12 +271,14 @@ class Search:
 
     def _chunk_position(self, chunks: int) -> int:
         """How far chunks get with no resume point. The last may be loaded in part."""
-        position = 0 if self._geometry.needs_point else min(chunks * self._size, self.limit)
-        return position - position % self._geometry.position_step_tokens
+        if self._needs_point:
+            return 0
+        position = min(chunks * self._size, self.limit)
+        return position - position % self._step_tokens
 
     def _positions_under(self, depths: Sequence[int], costs: TierCosts) -> Steps[set[int]]:
         """Where this prompt may have resume points after the chunks at `depths`."""
-        step, cells = self._geometry.position_step_tokens, list[range]()
+        step, cells = self._step_tokens, list[range]()
         for depth in reversed(depths):
             first, stop = depth * self._size, min((depth + 1) * self._size, self.limit + 1)
             starts = range(first + -first % step, stop, self._geometry.cell_tokens)

@@ -1,9 +1,10 @@
-"""Coalesces `exists` calls: concurrent lookups that want the same keys share one call to a tier."""
+"""Coalesces `exists` calls: concurrent lookups share one call to a tier, and ask for a key once."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from itertools import chain
 
 from vllm_kvplug.prefix.keys import Key
 from vllm_kvplug.storage.async_tier import AsyncTier
@@ -12,15 +13,21 @@ from vllm_kvplug.storage.tier import RecordId
 
 IDS_PER_CALL = 1024
 SHARE_S = 0.5
-"""How long the answers of a call that found something also serve later lookups."""
+"""How long the answers to a request that found something also serve later lookups."""
 _FOUND_KEYS = 4096
 _LATENCY_SAMPLES, _LATENCY_AGE_S = 8, 30.0
 
+_Answers = dict[RecordId, bool]
+
 
 class _Call:
-    def __init__(self, task: asyncio.Task[dict[RecordId, bool]], ids: Sequence[RecordId]) -> None:
-        self.task, self.ids = task, ids
+    """The requests made before its task first runs, such as a lookup's for each sibling."""
+
+    def __init__(self, run: Callable[["_Call"], Coroutine[None, None, _Answers]]) -> None:
+        self.requests: list[Sequence[RecordId]] = []
+        self.room = IDS_PER_CALL
         self.waiters = 0
+        self.task = spawn(run(self))
 
 
 class ExistsCoalescer:
@@ -29,6 +36,7 @@ class ExistsCoalescer:
         self.found_keys: dict[Key, None] = {}
         """The latest keys that the tier claimed, which tell where a load will read from."""
         self._calls: dict[RecordId, _Call] = {}
+        self._latest: _Call | None = None
         self._latencies: deque[tuple[float, float]] = deque(maxlen=_LATENCY_SAMPLES)
 
     @property
@@ -40,13 +48,13 @@ class ExistsCoalescer:
         recent = [s for at, s in self._latencies if time.monotonic() - at < _LATENCY_AGE_S]
         return min(recent) if len(recent) >= _LATENCY_SAMPLES // 2 else 0.0
 
-    async def exists(self, ids: Sequence[RecordId]) -> dict[RecordId, bool]:
+    async def exists(self, ids: Sequence[RecordId]) -> _Answers:
         """A call that nobody waits for any more is dropped, unless it has reached the tier."""
         new = [id for id in dict.fromkeys(ids) if id not in self._calls]
         for start in range(0, len(new), IDS_PER_CALL):
-            self._start(new[start : start + IDS_PER_CALL])
+            self._request(new[start : start + IDS_PER_CALL])
         calls = {self._calls[id] for id in ids}
-        answers: dict[RecordId, bool] = {}
+        answers: _Answers = {}
         for call in calls:
             call.waiters += 1
         try:
@@ -56,24 +64,30 @@ class ExistsCoalescer:
             for call in calls:
                 call.waiters -= 1
                 if not call.waiters and call.task.cancel():
-                    self._forget(call)
+                    call.room = 0
+                    self._forget(call, chain(*call.requests))
         return answers
 
-    def _start(self, ids: Sequence[RecordId]) -> None:
-        async def call_tier() -> dict[RecordId, bool]:
-            started_at = time.monotonic()
-            answers = dict(zip(ids, await self.tier.exists(ids), strict=True))
-            self._latencies.append((started_at, time.monotonic() - started_at))
-            found = [id.key for id, is_there in answers.items() if is_there]
-            self._remember(found)
-            if found:
-                asyncio.get_running_loop().call_later(SHARE_S, self._forget, call)
-            else:  # The next lookup may come just after another pool has stored its prompt.
-                self._forget(call)
-            return answers
-
-        call = _Call(spawn(call_tier()), ids)
+    def _request(self, ids: Sequence[RecordId]) -> None:
+        call = self._latest
+        if call is None or call.room < len(ids):
+            call = self._latest = _Call(self._call_tier)
+        call.requests.append(ids)
+        call.room -= len(ids)
         self._calls |= dict.fromkeys(ids, call)
+
+    async def _call_tier(self, call: _Call) -> _Answers:
+        call.room = 0
+        every, started_at = [*chain(*call.requests)], time.monotonic()
+        answers = dict(zip(every, await self.tier.exists(every), strict=True))
+        self._latencies.append((started_at, time.monotonic() - started_at))
+        for ids in call.requests:
+            if found := [id.key for id in ids if answers[id]]:
+                self._remember(found)
+                asyncio.get_running_loop().call_later(SHARE_S, self._forget, call, ids)
+            else:  # The next lookup may come just after another pool has stored its prompt.
+                self._forget(call, ids)
+        return answers
 
     def _remember(self, keys: Sequence[Key]) -> None:
         for key in keys:
@@ -81,7 +95,7 @@ class ExistsCoalescer:
         while len(self.found_keys) > _FOUND_KEYS:
             del self.found_keys[next(iter(self.found_keys))]
 
-    def _forget(self, call: _Call) -> None:
-        for id in call.ids:
+    def _forget(self, call: _Call, ids: Iterable[RecordId]) -> None:
+        for id in ids:
             if self._calls.get(id) is call:
                 del self._calls[id]
