@@ -103,7 +103,7 @@ def test_a_conversation_moves_between_two_random_deployments(request, start, mod
 
 
 @pytest.mark.parametrize(
-    ("pair", "reused"), zip(PAIRED.values(), (300, 288, 288), strict=True), ids=PAIRED
+    ("pair", "reused"), [*zip(PAIRED.values(), (300, 288, 288), strict=True)], ids=PAIRED
 )
 def test_a_resend_hits_and_the_reader_then_needs_no_sibling(shared_pool, start, pair, reused):
     writer, reader = start(pair[0].but(served_model_name="retired")), start(pair[1])
@@ -409,6 +409,16 @@ def test_prefill_hands_over_to_a_decode_of_another_size(pools, start, pair):
     assert job.reused == 299
     wait_for_no_lease(pools[0])
     assert not pools[0].stats().counters.hand_overs_expired
+
+
+def test_with_no_receipt_decode_waits_where_a_drafting_prefill_stops(pools, start):
+    pair = WIDE.but(speculation="multi-mtp"), NARROW.but(draft_layers=3)
+    prefill, decode = map(start, pair, pools)
+    prefilled(prefill, PROMPT)
+    prefill.drain()
+    job = decode.run(PROMPT, 3, **sending({"do_remote_prefill": True}))
+    assert (job.reused, decode.figures["hand_overs received"]) == (298, 1)
+    wait_for_no_lease(pools[0])
 
 
 def test_decode_waits_for_a_siblings_store_that_is_still_running(pools, start):

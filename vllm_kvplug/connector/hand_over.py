@@ -16,7 +16,7 @@ from vllm_kvplug.prefix import across
 from vllm_kvplug.prefix.entries import Point, PointKind
 from vllm_kvplug.prefix.keys import KEY_BYTES, Chain, Key
 from vllm_kvplug.prefix.lookup import Lookup
-from vllm_kvplug.prefix.queries import OWN, Fetch
+from vllm_kvplug.prefix.queries import OWN, Fetch, Fetched
 from vllm_kvplug.prefix.shards import Schema
 from vllm_kvplug.rpc.protocol import HAND_OVER_LEASE_S
 
@@ -76,6 +76,9 @@ class HandOver:
         # Decode hosts should not prefill, so the load need not beat recomputing.
         return Fetch(self.chain, self.point, recompute_s=HAND_OVER_LEASE_S, is_expected=True)
 
+    def is_complete(self, host: Fetched) -> bool:
+        return host.point_resident if self.point else host.resident_chunks == len(self.chain) - 1
+
 
 @dataclass(eq=False, slots=True)
 class Incoming:
@@ -102,24 +105,19 @@ class Incoming:
         fetches = {name: hand_over.fetch for name, hand_over in awaited.items()}
         for name, hosts in ((yield from across.ask(fetches)) if fetches else {}).items():
             tier = next((host.tier for host in hosts if host.tier), tier)
-            its = awaited[name]
-            if all(
-                h.point_resident if its.point else h.resident_chunks == len(its.chain) - 1
-                for h in hosts
-            ):
-                self.arrived_key = its.lease_key
+            if all(map(awaited[name].is_complete, hosts)):
+                self.position, self.arrived_key = awaited[name].position, awaited[name].lease_key
         hit = yield from lookup
         return replace(hit, tier=tier or hit.tier)
 
     def _of_siblings(self, siblings: Siblings, chain_of: ChainOf) -> dict[Key, HandOver]:
         found = {}
         for sibling, chain in siblings.chains(chain_of):
-            # SGLang leaves no hand-overs.
-            is_possible = (
-                not sibling.tiling.keying.page_tokens and self.position <= chain.last_position
-            )
-            if is_possible and sibling.can_resume_at(self.position):
-                hand_over = HandOver.at(sibling.schema, chain, self.position)
+            # A prefill whose drafter looks further ahead than ours stops earlier.
+            position = min(self.position, chain.last_position)
+            leaves_hand_overs = not sibling.tiling.keying.page_tokens
+            if leaves_hand_overs and position and sibling.can_resume_at(position):
+                hand_over = HandOver.at(sibling.schema, chain, position)
                 if self.receipt in (None, hand_over.receipt):
                     found[sibling.advert.namespace] = hand_over
         return found
