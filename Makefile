@@ -75,7 +75,8 @@ test-sglang: setup .venv-sglang/.ready
 	$(BIN)/pytest tests/sglang
 
 test-sglang-rig: .venv-lmcache/.ready .venv-sglang/.ready
-	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/pytest tests/sglang/in_process
+	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" NUMBA_CACHE_DIR="$(CURDIR)/.venv-sglang/numba-cache" \
+		.venv-sglang/bin/pytest tests/sglang/in_process
 
 test-rdma: setup
 	scripts/test-rdma.sh

@@ -22,6 +22,7 @@ TITLES = {
     "copy_vs_memcpy": "Copy speed relative to memcpy",
     "copy_vs_lmcache": "Copy speed relative to LMCache",
     "copy_host_time": "Host time of a GPU copy",
+    "siblings": "Sharing between deployments",
     "scheduler": "Time in vLLM's scheduler",
     "pool": "The pool's index and memory",
     "restart": "The pause of a restart",

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Unpacks the official vLLM 0.35 wheel into .venv-vllm35. With that folder on PYTHONPATH, its
 # Python runs on .venv's dependencies and orjson; its CUDA kernels do not.
+# tests/support/vllm35_main.py serves with it on the CPU kernels of 0.32.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
