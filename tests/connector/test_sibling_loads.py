@@ -20,6 +20,8 @@ from vllm_kvplug.transfer.converter import Converter, SourceRecord, Staging
 from vllm_kvplug.transfer.cpu import CpuCopier
 from vllm_kvplug.transfer.plain import PlainCopier
 
+pytestmark = pytest.mark.slow
+
 TOKENS = range(200)
 GDN = Spec(state=StateShape("gdn", 8, 6, 4, 4, 4))
 MODELS = {

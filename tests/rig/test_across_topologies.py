@@ -14,24 +14,28 @@ import pytest
 
 from tests.rig.test_golden_keys import cuda  # noqa: F401
 from tests.rig.test_gpu_worker import on_a_gpu  # noqa: F401
-from tests.rig.test_hand_over import hand_over, prefilled, sending
 from tests.rig.test_keys import digest
-from tests.support.clusters import peer_pools, wait_for_no_lease, wait_for_writes
 from tests.support.commands import manage
-from tests.support.golden_keys import DiskPool
-from tests.support.pools import wait_until
-from tests.support.restarts import restart
 from tests.support.rig.blueprint import (
     CPU_BACKEND,
     DENSE,
     DESCRIBED_KIMI_K3,
     GDN_HYBRID,
-    HYBRID,
     KDA_HYBRID,
     MAMBA2_HYBRID,
     ONE_GROUP_HYBRID,
-    OPAQUE,
     tokens,
+)
+from tests.support.rig.siblings import (
+    NARROW,
+    NOT_STORED,
+    PAIRED,
+    PROMPT,
+    WIDE,
+    each_pair,
+    looked_up,
+    moves,
+    next_turn,
 )
 from tests.support.rig.topologies import MODELS, WINDOW_TOKENS, random_pair
 from tests.support.rig.workload import PAIRS, storm
@@ -40,37 +44,6 @@ pytestmark = pytest.mark.rig
 
 SEEDS = int(os.environ.get("KVPLUG_TEST_TOPOLOGY_SEEDS", "4"))
 NEWER_VLLM = Path(__file__).parents[2] / ".venv-vllm35"
-PROMPT = tokens(301)
-NOT_STORED = sending({"kvplug": {"store": False}})
-
-WIDE = KDA_HYBRID.but(tp=4, dcp=2, interleave=4, conv_layout="DS")
-NARROW = KDA_HYBRID.but(pp=2).with_settings(chunk_tokens=48)
-PAIRED = {
-    "dense": (DENSE.but(tp=4, dcp=2), DENSE.but(layout="LBHNC").with_settings(chunk_tokens=24)),
-    "window": (MODELS["window"].but(tp=2), MODELS["window"].but(pp=2)),
-    "kda": (WIDE, NARROW),
-}
-each_pair = pytest.mark.parametrize("pair", PAIRED.values(), ids=PAIRED)
-
-
-def next_turn(job, seed=1):
-    return job.text + tokens(70, seed)
-
-
-def moves(writer, reader, prompt=PROMPT, **inputs):
-    """Whether `reader` continues `writer`'s reply at its last token. Else it must load nothing."""
-    first = writer.run(prompt, max_tokens=9, **inputs)
-    second = reader.run(next_turn(first), max_tokens=3, **inputs)
-    assert second.reused == len(first.text) - 1 or not second.loads
-    return bool(second.loads)
-
-
-def looked_up(engine, prompt, found_tokens):
-    """A job whose lookup has ended, and whose load has not begun."""
-    job = engine.submit(prompt, max_tokens=3)
-    look_up = engine.scheduler.connector.get_num_new_matched_tokens
-    assert wait_until(lambda: look_up(engine.scheduler.requests[job.id], 0)[0]) == found_tokens
-    return job
 
 
 def resume_position(writer, reader, last, prompt):
@@ -308,150 +281,6 @@ def test_a_conversation_moves_from_vllm_032_to_035_and_back(start, shared_pool, 
     assert reused == dict.fromkeys(cases, (309, 388)) | {"image": (0, 309)}
 
 
-@pytest.fixture(scope="module")
-def peers():
-    with peer_pools() as pools:
-        yield pools
-
-
-@each_pair
-def test_a_peer_serves_its_own_deployments_entries(peers, start, pair):
-    assert moves(*map(start, pair, peers))
-    wait_for_no_lease(peers[0])
-
-
-def test_a_restarted_pool_still_knows_a_writer_that_has_gone(pool, start):
-    from tests.support.rig.engine import Engine
-
-    running = start(NARROW, pool)
-    running.run(tokens(5, seed=3))
-    with Engine(WIDE.but(weights=running.model.weights), pool) as writer:
-        first = writer.run(PROMPT, max_tokens=9)
-    restart(pool)
-    for reader in (running, start(KDA_HYBRID.but(tp=2), pool)):
-        assert reader.run(next_turn(first), **NOT_STORED).reused == 309
-
-
-@pytest.fixture(scope="module")
-def three_hosts(tmp_path_factory):
-    """Their pools share a disk tier."""
-    tier = tmp_path_factory.mktemp("tier")
-    with DiskPool(tier) as first, DiskPool(tier) as second, DiskPool(tier) as third:
-        yield first, second, third
-
-
-def test_a_disk_tier_outlives_the_writer_and_its_pool(three_hosts):
-    from tests.support.rig.engine import Engine
-
-    pool, prompts = three_hosts[0], []
-    for weights, (written, _) in enumerate(PAIRED.values()):
-        with Engine(written.but(weights=weights), pool) as writer:
-            prompts.append(next_turn(writer.run(PROMPT, max_tokens=9)))
-    wait_for_writes(pool)
-    pool.restart()
-    for weights, (_, read) in enumerate(PAIRED.values()):
-        with Engine(read.but(weights=weights), pool) as reader:
-            assert reader.run(prompts[weights], **NOT_STORED).reused == 309
-
-
-@pytest.mark.parametrize(
-    "spread", [WIDE, KDA_HYBRID.but(tp=2, dcp=2), NARROW], ids=["tp", "dcp", "pp"]
-)
-def test_a_deployment_on_two_hosts_writes_and_reads_through_a_shared_tier(
-    three_hosts, start, spread
-):
-    *two, third = three_hosts
-    large = start(spread, *two)
-    first = large.run(PROMPT, max_tokens=9)
-    for pool in two:
-        wait_for_writes(pool)
-    second = start(KDA_HYBRID, third).run(next_turn(first), max_tokens=9)
-    assert second.reused == 309
-    wait_for_writes(third)
-    wait_until(lambda: large.run(next_turn(second, seed=2), **NOT_STORED).reused == 388)
-
-
-def test_with_no_tier_half_of_a_deployment_is_of_no_use(shared_pool, pool, start):
-    pools = shared_pool, pool
-    large, small = start(WIDE, *pools), start(KDA_HYBRID, pools[0])
-    assert not moves(large, small)
-    assert not moves(small, large, tokens(301, seed=2))
-
-
-@pytest.fixture(params=["one pool", "peers"])
-def pools(request, shared_pool, peers):
-    return peers if request.param == "peers" else (shared_pool, shared_pool)
-
-
-@pytest.mark.parametrize(
-    "pair",
-    [
-        *PAIRED.values(),
-        (NARROW, WIDE),
-        (GDN_HYBRID.but(tp=4, speculation="mtp"), GDN_HYBRID.but(speculation="mtp")),
-        (GDN_HYBRID.but(tp=2), GDN_HYBRID.but(speculation="ngram")),
-    ],
-    ids=[*PAIRED, "to a wider one", "mtp", "ngram"],
-)
-def test_prefill_hands_over_to_a_decode_of_another_size(pools, start, pair):
-    prefill, decode = map(start, pair, pools)
-    for seed, length in enumerate([5, 430, 193]):
-        _, job = hand_over(prefill, decode, tokens(length, seed))
-        assert (job.reused, len(job.reply)) == (length - 1, 3)
-    assert decode.figures["hand_overs received"] == 3
-
-    # A router that calls both at once has no receipt to pass on.
-    job = decode.submit(PROMPT[1:], 3, **sending({"do_remote_prefill": True, "transfer_id": "1"}))
-    decode.step()
-    prefilled(prefill, PROMPT[1:])
-    prefill.drain()
-    decode.drain()
-    assert job.reused == 299
-    wait_for_no_lease(pools[0])
-    assert not pools[0].stats().counters.hand_overs_expired
-
-
-def test_with_no_receipt_decode_waits_where_a_drafting_prefill_stops(pools, start):
-    pair = WIDE.but(speculation="multi-mtp"), NARROW.but(draft_layers=3)
-    prefill, decode = map(start, pair, pools)
-    prefilled(prefill, PROMPT)
-    prefill.drain()
-    job = decode.run(PROMPT, 3, **sending({"do_remote_prefill": True}))
-    assert (job.reused, decode.figures["hand_overs received"]) == (298, 1)
-    wait_for_no_lease(pools[0])
-
-
-def test_decode_waits_for_a_siblings_store_that_is_still_running(pools, start):
-    prefill, decode = map(start, (WIDE, NARROW), pools)
-    prefill.copiers[-1].stores.clear()
-    job = decode.submit(PROMPT, 3, **sending(prefilled(prefill, PROMPT).kv_transfer_params))
-    for _ in range(200):
-        decode.step()
-    assert (job.starts, pools[0].stats().hand_over_leases) == ([], 1)
-    prefill.finish()
-    decode.drain()
-    assert job.reused == 300
-    wait_for_no_lease(pools[0])
-
-
-@pytest.mark.parametrize("ending", ["rejected", "aborted while loading"])
-def test_a_decode_request_that_never_runs_ends_a_siblings_lease(pools, start, ending):
-    prefill, decode = map(start, (WIDE, NARROW), pools)
-    params = prefilled(prefill, PROMPT).kv_transfer_params
-    prefill.drain()
-    assert pools[0].stats().hand_over_leases == 1
-    if ending == "rejected":
-        decode.submit([0], **sending(params), abort_immediately=True)
-    else:
-        decode.copiers[0].loads.clear()
-        job = decode.submit(PROMPT, **sending(params))
-        decode.step_until(lambda: decode.copiers[0].busy)
-        decode.abort(job)
-    decode.finish()
-    wait_for_no_lease(pools[0])
-    assert not pools[0].stats().counters.hand_overs_expired
-
-
 @pytest.mark.parametrize("name", PAIRS)
 def test_a_random_workload_on_two_topologies_reads_no_wrong_byte_and_leaks_nothing(name):
     first, second = PAIRS[name]
@@ -482,119 +311,3 @@ def test_a_conversion_that_fails_on_one_rank_is_recomputed(start):
     job = reader.run(prompt, max_tokens=3, **NOT_STORED)
     assert (job.loads, job.reused) == ([range(309)], 0)
     assert reader.run(prompt).reused == 309
-
-
-def test_a_salt_crosses_only_to_itself(start):
-    writer, reader = start(WIDE), start(NARROW)
-    assert moves(writer, reader, cache_salt="a")
-    assert [reader.run(PROMPT, cache_salt=salt).loads for salt in ("b", None)] == [[], []]
-
-
-def test_an_adapter_crosses_by_its_contents(start):
-    writer, reader = (start(DENSE.but(tp=tp, enable_lora=True)) for tp in (2, 1))
-    writer.run(PROMPT, lora_request=writer.adapter(weights=1, number=1))
-    assert reader.run(PROMPT).loads == []
-    assert reader.run(PROMPT, lora_request=reader.adapter(weights=2, number=1)).loads == []
-    assert reader.run(PROMPT, lora_request=reader.adapter(weights=1, number=2)).reused == 300
-
-    other = start(DENSE.but(tp=4, enable_lora=True, lora_target_modules=["o_proj"]))
-    assert other.run(PROMPT, lora_request=other.adapter(weights=1)).loads == []
-
-
-def test_an_image_crosses_unless_it_differs_or_a_user_named_it(start):
-    writer, reader = start(DENSE.but(tp=2)), start(DENSE.with_settings(chunk_tokens=48))
-    for seed, (written, read, reused) in enumerate(
-        [
-            (digest("cat"), digest("cat"), 300),
-            (digest("cat"), digest("dog"), 64),
-            ("photo-1", "photo-1", 64),
-        ]
-    ):
-        writer.run(tokens(301, seed), images=[(70, 30, written)])
-        assert reader.run(tokens(301, seed), images=[(70, 30, read)]).reused == reused
-
-
-def test_prompt_embeddings_cross_up_to_the_chunk_where_they_differ(start):
-    import torch
-
-    writer, reader = start(DENSE.but(tp=2)), start(DENSE.with_settings(chunk_tokens=48))
-    embeds = torch.arange(400, dtype=torch.bfloat16).view(100, 4)
-    other = embeds.clone()
-    other[70, 3] = -1
-    writer.run([0] * 100, prompt_embeds=embeds)
-    runs = (reader.run([0] * 100, prompt_embeds=x, **NOT_STORED) for x in (embeds, other, None))
-    assert [job.reused for job in runs] == [99, 64, 0]
-
-
-@pytest.mark.parametrize("target", ["--all", "--salt=a", "--model=ours"])
-def test_a_clear_reaches_a_siblings_entries_and_sharing_goes_on(shared_pool, start, target):
-    writer, reader = (start(x.but(served_model_name="ours")) for x in (WIDE, NARROW))
-    assert moves(writer, reader, cache_salt="a")
-    writer.run(tokens(301, seed=2), cache_salt="a")
-    manage(shared_pool, "clear", target, "--yes")
-    assert reader.run(tokens(301, seed=2), cache_salt="a").loads == []
-    assert moves(writer, reader, tokens(301, seed=3), cache_salt="a")
-
-
-def but(**changes):
-    return lambda blueprint: blueprint.but(**changes)
-
-
-APART = {
-    "portable=false": lambda blueprint: blueprint.with_settings(portable=False),
-    "weights": but(weights=1),
-    "overrides": but(hf_overrides={"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
-    "model dtype": but(dtype="float16"),
-    "kv dtype": but(kv_dtype="fp8"),
-    "dummy weights": but(load_format="dummy"),
-    "opaque backend": lambda blueprint: blueprint.with_backend(OPAQUE.backend),
-}
-
-
-@pytest.mark.parametrize("change", APART.values(), ids=APART)
-@pytest.mark.parametrize("model", [DENSE, GDN_HYBRID], ids=["dense", "gdn"])
-def test_a_deployment_that_differs_otherwise_neither_reads_nor_is_read(start, model, change):
-    plain, changed = start(model.but(tp=2)), start(change(model))
-    assert not moves(plain, changed)
-    assert not moves(changed, plain, tokens(301, seed=2))
-
-
-def test_portable_false_is_kept_from_what_a_portable_twin_converted(start):
-    twin, exact = start(NARROW), start(NARROW.with_settings(portable=False))
-    assert not moves(twin, exact)
-    assert moves(exact, start(NARROW.with_settings(portable=False)), tokens(301, seed=2))
-
-
-def test_the_two_fp8_formats_cross_only_to_themselves(start):
-    writer = start(DENSE.but(kv_dtype="fp8_e4m3", tp=2))
-    assert not moves(writer, start(DENSE.but(kv_dtype="fp8_e5m2")))
-    assert moves(writer, start(DENSE.but(kv_dtype="fp8_e4m3")))
-
-
-def test_a_state_that_the_config_does_not_describe_stays_in_its_topology(start):
-    assert not moves(start(HYBRID.but(tp=2)), start(HYBRID))
-
-
-def test_an_untested_vllm_version_neither_reads_nor_is_read(start, monkeypatch):
-    tested = start(DENSE.but(tp=2))
-    with monkeypatch.context() as patch:
-        patch.setattr("vllm.__version__", "0.99.0")
-        untested = start(DENSE)
-    assert not moves(tested, untested)
-    assert not moves(untested, tested, tokens(301, seed=2))
-
-
-@pytest.mark.parametrize("theirs", [None, "ngram", "eagle"])
-def test_a_reader_with_a_drafter_that_the_writer_lacks_misses(start, theirs):
-    writer, reader = start(DENSE.but(tp=2, speculation=theirs)), start(DENSE.but(speculation="mtp"))
-    assert not moves(writer, reader)
-
-
-def test_after_a_reset_an_engine_neither_reads_nor_is_read(start):
-    """Its weights may have been replaced."""
-    plain, updated = start(WIDE), start(NARROW)
-    assert moves(plain, updated, tokens(301, seed=3))
-    assert updated.core.reset_prefix_cache(reset_connector=True)
-    updated.model.weights += 1
-    assert not moves(plain, updated)
-    assert not moves(updated, plain, tokens(301, seed=2))
