@@ -9,7 +9,6 @@ from vllm_kvplug.prefix.keys import Chain, derive_key
 from vllm_kvplug.prefix.queries import (
     Fetch,
     Match,
-    Matched,
     SearchCells,
     SearchChunks,
     SearchPoints,
@@ -54,7 +53,8 @@ def store(pool):
 def assert_resumes(pool, scheme):
     """The empty `pool` finds every point in a tier, and reads back every byte."""
     client = pool.client(SCOPE)
-    assert client.call(Match(KEYS)) == Matched(0, [], has_tiers=True)
+    matched = client.call(Match(KEYS))
+    assert (matched.resident_chunks, matched.positions, matched.has_tiers) == (0, [], True)
     chunks = client.call(SearchChunks(KEYS, wait_s=WAIT_S))
     assert (chunks.stored_chunks, sorted(chunks.depths)) == (3, [0, 2, 3])
     cells = client.call(SearchCells([_CHAIN.cell_key(880), *CELLS], {}, WAIT_S))

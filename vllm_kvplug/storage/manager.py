@@ -51,6 +51,7 @@ _LAST_WRITES_S = 6.0
 _FIRST_SYNC_S = 2.0
 """How long start-up waits for the tiers' logs of clears. A later tier is used once it answers."""
 _DIRECTORY_WAIT_S = 1.0
+BYTES_PER_STORE = SLOT_BYTES + DIRECTORY_SLOT_BYTES
 
 
 def usable_bytes(size_bytes: int, tiers: Sequence[Tier]) -> int:
@@ -58,7 +59,7 @@ def usable_bytes(size_bytes: int, tiers: Sequence[Tier]) -> int:
     for the content of a marker, and before it two slots per store, for its log of clears and for
     its directories."""
     stores = sum(tier.writable for tier in tiers)
-    taken_bytes = PAGE_BYTES * bool(tiers) + (SLOT_BYTES + DIRECTORY_SLOT_BYTES) * stores
+    taken_bytes = PAGE_BYTES * bool(tiers) + BYTES_PER_STORE * stores
     if taken_bytes >= size_bytes:
         raise ConfigError("pool_size is too small for this many tiers")
     return size_bytes - taken_bytes

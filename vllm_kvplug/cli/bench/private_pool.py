@@ -14,8 +14,7 @@ from vllm_kvplug.shm.memory import PAGE_BYTES, SEGMENT_BYTES, PoolMemory, create
 from vllm_kvplug.shm.pool import Pool
 from vllm_kvplug.shm.session import Session
 from vllm_kvplug.shm.slots import Extent, Extents, slot_bytes
-from vllm_kvplug.storage.clear_record import SLOT_BYTES
-from vllm_kvplug.storage.manager import TierManager
+from vllm_kvplug.storage.manager import BYTES_PER_STORE, TierManager
 from vllm_kvplug.storage.tier import Tier
 
 LABEL = "bench"
@@ -69,7 +68,7 @@ def quarter(records: int) -> int:
 def pool_bytes(record_bytes: int, records: int) -> int:
     """Room for the records, and for a quarter more that are loaded while those are written."""
     size_bytes = slot_bytes(record_bytes) * (records + quarter(records))
-    return size_bytes + SLOT_BYTES + PAGE_BYTES * (2 + size_bytes // SEGMENT_BYTES)
+    return size_bytes + BYTES_PER_STORE + PAGE_BYTES * (2 + size_bytes // SEGMENT_BYTES)
 
 
 def random_memory(record_bytes: int, records: int) -> PoolMemory:
