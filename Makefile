@@ -9,7 +9,7 @@ MAKEFLAGS += --no-print-directory
 	test-sglang-rig test-rdma test-pythons test-install test-storm
 
 setup: .venv/.ready .venv/.network-ready .venv/.dynamo-ready .venv-lmcache/.ready .venv-vllm35/.ready \
-	.venv-router/.ready
+	.venv-router/.ready .venv-torchvision/.ready
 
 demo: .venv/.ready
 	$(BIN)/python -m scripts.demo
@@ -106,6 +106,10 @@ test-install: .venv/.ready
 
 .venv-vllm35/.ready: .venv/.ready scripts/setup-vllm35.sh
 	scripts/setup-vllm35.sh
+	touch $@
+
+.venv-torchvision/.ready: scripts/setup-torchvision.sh | .venv/.ready
+	scripts/setup-torchvision.sh
 	touch $@
 
 .venv-router/.ready: scripts/setup-router.sh | .venv/.ready

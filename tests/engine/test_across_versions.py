@@ -15,6 +15,7 @@ from tests.support.forked_vllm import ForkedVllm
 from tests.support.mla_model import MLA_PLATFORM, MlaVllm
 from tests.support.pools import PoolProcess
 from tests.support.version_models import ARCHITECTURES, MLA, build_architecture
+from tests.support.vision_models import WITH_VISION, VisionVllm
 from tests.support.vllm35_server import Vllm35
 from tests.support.vllm_server import RIGHT_GAP, connector_flags, started_together, tokens
 
@@ -39,6 +40,8 @@ def servers(request, shared_pool, tmp_path_factory):
     old, new = partial(ForkedVllm, *flags, **sizes), partial(Vllm35, *flags, **sizes)
     if request.param == MLA:
         old, new = partial(MlaVllm, *flags), partial(new, platform=MLA_PLATFORM)
+    if request.param in WITH_VISION:
+        old, new = partial(VisionVllm, *flags, **sizes), partial(new, has_vision=True)
     with started_together(old, new) as both:
         versions = [each.http.get("/version").json()["version"][:4] for each in both]
         yield dict(zip(versions, both, strict=True))

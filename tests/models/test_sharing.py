@@ -38,6 +38,15 @@ MIMO = LLAMA | {
 }
 
 
+def qwen3_5(**rope):
+    published = {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+    text = CONFIGS["qwen3.5-27b"]["text_config"] | {"rope_parameters": published | rope}
+    return CONFIGS["qwen3.5-27b"] | {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "text_config": text,
+    }
+
+
 @pytest.fixture
 def ask(kvplug, save):
     """Whether the first deployment reads the second, and the second the first."""
@@ -96,6 +105,8 @@ def test_these_share_both_ways(ask, model, flags, changes, steps):
         (LLAMA | {"rope_is_neox_style": False}, "", "rope_is_neox_style in its config"),
         (LLAMA | {"sliding_window": 64}, "", "sliding_window in its config"),
         (LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}}, "", "partial_rotary_factor"),
+        (qwen3_5(partial_rotary_factor=0.5), "", "partial_rotary_factor"),
+        (qwen3_5(rope_type="yarn"), "", "RoPE with yarn"),
         (GEMMA | {"rope_parameters": {"sliding_attention": {"type": "linear"}}}, "", "with linear"),
         (LLAMA, FP8, "the engines scale fp8 KV differently"),
         (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "", "quantized weights"),

@@ -4,6 +4,7 @@ Each class starts one of each, and holds what the reader answers against its own
 they prove the list in `vllm_kvplug/models/portability.py`.
 """
 
+import os
 from functools import cache
 
 import numpy as np
@@ -23,6 +24,7 @@ from tests.support.chat_models import add_chat_template
 from tests.support.chat_scripts import message
 from tests.support.controls import memory_of, written_by
 from tests.support.tiny_models import build_tiny_model
+from tests.support.vision_models import DENSE, MOE, VisionVllm, build_vision_model
 from tests.support.vllm_server import tokens
 
 pytestmark = pytest.mark.sglang
@@ -228,6 +230,26 @@ class TestQwen3NextOnTwoSglangRanks(Moves):
     vllm_flags = "--mamba-ssm-cache-dtype", "float32"
     settings, prompt_tokens = TestQwen3Next.settings, TestQwen3Next.prompt_tokens
     reused = TestQwen3Next.reused
+
+
+class TestQwen35(TestQwen3Next):
+    """Its text runs through M-RoPE, and its config asks both engines for a float32 state."""
+
+    architecture = DENSE
+    SSM_ITEM = dict.fromkeys(WRITERS, np.dtype(np.uint32))
+    test_a_chat_alternates_between_the_engines = None  # Its counts are of words, not bytes.
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engines(cls, tmp_path_factory):
+        model = build_vision_model(cls.architecture, tmp_path_factory.mktemp("model"))
+        with both_engines(cls.family, model, start_vllm=VisionVllm, **cls.settings) as engines:
+            yield engines
+
+
+@pytest.mark.skipif(not os.getenv("TEST_EVERY_MODEL"), reason="set TEST_EVERY_MODEL=1")
+class TestQwen35Moe(TestQwen35):
+    architecture = MOE
 
 
 class StaysApart(Pair):

@@ -191,15 +191,21 @@ def build_tiny_model(family, folder, seed=0, avoid_amx=False, **changes):
     import torch
     import transformers
 
-    transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
     config = tiny_config(family, **changes)
-    is_gdn = family in ("gdn", "gdn-mtp", "light-gdn", "qwen3_next")
     if avoid_amx and torch.cpu._is_amx_tile_supported():
         config.head_dim = 80
         # vLLM's CPU kernel for RoPE crashes unless it rotates a multiple of 16 dimensions.
         config.partial_rotary_factor = config.rope_parameters["partial_rotary_factor"] = 0.2
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    return save_tiny_model(family, transformers.AutoModelForCausalLM.from_config(config), folder)
+
+
+def save_tiny_model(family, model, folder):
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    is_gdn = family in ("gdn", "gdn-mtp", "light-gdn", "qwen3_next")
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.data.fill_(-5)  # A state that decays slowly, so that a wrong one shows.

@@ -5,6 +5,7 @@ from unittest import mock
 
 from tests.support.mla_model import build_mla_model
 from tests.support.tiny_models import FAMILIES, build_tiny_model, wait_out_the_second
+from tests.support.vision_models import WITH_VISION, build_vision_model
 
 _SHALLOW = {"num_hidden_layers": 2, "head_dim": 64}
 _EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
@@ -41,12 +42,14 @@ _FAMILIES = {
     "Qwen3MoeForCausalLM": ("Qwen3MoeConfig", _SHALLOW | _EXPERTS),
 }
 MLA = "DeepseekV3ForCausalLM"
-ARCHITECTURES = (MLA, "Qwen3NextForCausalLM", *_FAMILIES)
+ARCHITECTURES = (MLA, "Qwen3NextForCausalLM", *WITH_VISION, *_FAMILIES)
 
 
 def build_architecture(name, folder):
     if name == MLA:
         return build_mla_model(folder)
+    if name in WITH_VISION:
+        return build_vision_model(name, folder)
     if name not in _FAMILIES:
         return build_tiny_model("qwen3_next", folder)
     with mock.patch.dict(FAMILIES, _FAMILIES):

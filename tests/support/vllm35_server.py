@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from tests.support.vision_models import TORCHVISION
 from tests.support.vllm_server import VllmServer
 
 _SOURCE = Path(__file__).parents[2] / ".venv-vllm35"
@@ -14,9 +15,11 @@ _ENVIRONMENT = {
 
 
 class Vllm35(VllmServer):
-    def __init__(self, model, *flags, platform=None, **sizes):
+    def __init__(self, model, *flags, platform=None, has_vision=False, **sizes):
         """`platform` is the folder of a plugin that takes the place of vLLM's CPU platform."""
         env = {"PYTHONPATH": str(_SOURCE), "VLLM_TARGET_DEVICE": "cpu"}
+        if has_vision:
+            env["PYTHONPATH"] += f":{TORCHVISION}"
         if platform:
             env = {"PYTHONPATH": f"{_SOURCE}:{platform}"}
         no_warm_up = "--kernel-config", '{"enable_jit_warmup": false}'

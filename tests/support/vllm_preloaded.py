@@ -26,7 +26,15 @@ def serve(command, env, log_path):
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     os.environ.update(env)
+    sys.argv = command
+    run()
+
+
+def run():
     # vLLM's own default, which its CPU platform overrides through the environment.
     vllm.envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
-    sys.argv = command
     main()
+
+
+if __name__ == "__main__":
+    run()

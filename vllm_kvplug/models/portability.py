@@ -24,6 +24,8 @@ ACROSS_ENGINES = {
     "Qwen2ForCausalLM": ("default",),
     "Qwen3ForCausalLM": ("default", "yarn"),
     "Qwen3NextForCausalLM": ("default",),
+    "Qwen3_5ForConditionalGeneration": ("default",),
+    "Qwen3_5MoeForConditionalGeneration": ("default",),
 }
 """Each architecture with its RoPE types. A test on real servers of both engines proves each."""
 

@@ -25,6 +25,11 @@ _QWEN = "layer_types max_window_layers sliding_window"  # Unused without `use_sl
 _QWEN_EXPERTS = (
     f"{_EXPERTS} decoder_sparse_step mlp_only_layers num_experts shared_expert_intermediate_size"
 )
+_GDN = (
+    "full_attention_interval layer_types linear_conv_kernel_dim linear_key_head_dim "
+    "linear_num_key_heads linear_num_value_heads linear_value_head_dim"
+)
+_QWEN3_5 = f"{_GDN} mamba_ssm_dtype mtp_num_hidden_layers mtp_use_dedicated_embeddings"
 _FIELDS = {
     "DeepseekV3ForCausalLM": (
         f"{_EXPERTS} first_k_dense_replace kv_lora_rank moe_layer_freq n_group n_routed_experts "
@@ -39,17 +44,20 @@ _FIELDS = {
     "Qwen2ForCausalLM": _QWEN,
     "Qwen2MoeForCausalLM": f"{_QWEN} {_QWEN_EXPERTS}",
     "Qwen3ForCausalLM": _QWEN,
-    "Qwen3NextForCausalLM": (
-        f"{_QWEN_EXPERTS} full_attention_interval layer_types linear_conv_kernel_dim "
-        "linear_key_head_dim linear_num_key_heads linear_num_value_heads linear_value_head_dim "
-        "partial_rotary_factor"
+    "Qwen3NextForCausalLM": f"{_GDN} {_QWEN_EXPERTS} partial_rotary_factor",
+    "Qwen3_5ForConditionalGeneration": _QWEN3_5,
+    "Qwen3_5MoeForConditionalGeneration": (
+        f"{_QWEN3_5} moe_intermediate_size num_experts num_experts_per_tok "
+        "shared_expert_intermediate_size"
     ),
 }
 _PUBLISHED_VALUES: dict[str, object] = {
     "attention_bias": False,
+    "attn_output_gate": True,
     "hidden_act": "silu",
     "hidden_activation": "gelu_pytorch_tanh",
     "mlp_bias": False,
+    "mlp_only_layers": [],
     "partial_rotary_factor": 1,
     "rope_interleave": True,
     "rope_interleaved": False,
@@ -65,6 +73,8 @@ def unproven_field(architecture: str, config: Json) -> str | None:
         return None
     known = f"{_CHECKED_ELSEWHERE} {_DECODER} {_FIELDS[architecture]}".split()
     published = _PUBLISHED_VALUES | {"qkv_bias": architecture.startswith("Qwen2")}
+    if architecture.startswith("Qwen3_5"):  # SGLang ignores the factor in `rope_parameters`.
+        published["partial_rotary_factor"] = 0.25
     layer_types = config.get("layer_types")
     if "max_window_layers" in known and "sliding_attention" in str(layer_types):
         return "layer_types"
