@@ -72,6 +72,7 @@ def ask(kvplug, save):
         ("llama-3.1-8b", FP8, "--kv-cache-dtype fp8_e4m3", [1, 1]),
         ("llama-3.1-70b", "--tp 4", SGLANG, [1, 64]),
         ("qwen3-next-80b", "--tp 2", "--engine SGLang", [64, 64]),
+        (qwen3_5(), "--tp 2", "--engine SGLang", [64, 64]),
         ("nemotron-3-nano-30b", "--engine sglang", "--tp 2", [128, 128]),
         ("gemma-4-26b-a4b", "--tp 1", "--tp 2", [1, 1]),
         ("gemma-4-26b-a4b", "--tp 8", "--pp 2", [1, 1]),
