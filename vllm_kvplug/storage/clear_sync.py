@@ -6,7 +6,7 @@ Safety does not rest on deleting: a pool refuses any record that its log says wa
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from vllm_kvplug.errors import TierError
 from vllm_kvplug.shm.clears import ClearLog
@@ -18,7 +18,7 @@ from vllm_kvplug.storage.clear_record import TIMEOUT_S, ClearRecord
 from vllm_kvplug.storage.entry_records import BATCH_ENTRIES, records_of
 from vllm_kvplug.storage.record import origin_in
 from vllm_kvplug.storage.tasks import in_thread, spawn
-from vllm_kvplug.storage.tier import Tier
+from vllm_kvplug.storage.tier import RecordId, Tier
 
 logger = logging.getLogger(__name__)
 
@@ -116,13 +116,18 @@ class ClearSync:
         def work() -> int | None:
             deleted = None
             try:
-                deleted = self._tier.delete_where(is_cleared) if scans else None
+                deleted = self._tier.delete_where(is_cleared)
             finally:
-                self._discard([e for e in dropped if deleted is None or not e.stored_at])
+                for ids in _batches([e for e in dropped if deleted is None or not e.stored_at]):
+                    self._tier.discard(ids, TIMEOUT_S)
             return deleted
 
         if earlier:
             await earlier
+        if not scans:  # In turn with the writes, since an engine may store these keys again.
+            for ids in _batches(dropped):
+                await self._wrapped.discard(ids)
+            return TierClearance(name, True)
         await self._wrapped.let_writes_pass()
         try:
             return TierClearance(name, True, await in_thread(work))
@@ -130,7 +135,7 @@ class ClearSync:
             logger.warning("%s: cleared records were not deleted: %a", name, str(error))
             return TierClearance(name, True, error=str(error))
 
-    def _discard(self, entries: Sequence[Entry]) -> None:
-        for start in range(0, len(entries), BATCH_ENTRIES):
-            batch = entries[start : start + BATCH_ENTRIES]
-            self._tier.discard([r.id for entry in batch for r in records_of(entry)], TIMEOUT_S)
+
+def _batches(entries: Sequence[Entry]) -> Iterator[list[RecordId]]:
+    for start in range(0, len(entries), BATCH_ENTRIES):
+        yield [r.id for entry in entries[start : start + BATCH_ENTRIES] for r in records_of(entry)]
