@@ -20,7 +20,10 @@ _FAMILIES = {
         "FalconH1Config",
         _SHALLOW | {"mamba_d_ssm": 512, "mamba_n_heads": 8, "mamba_d_state": 128},
     ),
-    "Gemma3ForCausalLM": FAMILIES["gemma3_text"],
+    "Gemma3ForCausalLM": (
+        "Gemma3TextConfig",
+        FAMILIES["gemma3_text"][1] | {"initializer_range": 0.12},  # So that wrong rows show more.
+    ),
     "GptOssForCausalLM": (
         "GptOssConfig",
         _SHALLOW
