@@ -100,6 +100,15 @@ def read_config_files(folder: Path | None) -> dict[str, Any]:
     return files
 
 
+def model_facts(files: Mapping[str, Any], dtype: object, device: str) -> dict[str, str]:
+    """The `facts` of a `Provenance`, which every engine must word alike."""
+    return {
+        "the model's config files": digest(files),
+        "the model's dtype": str(dtype),
+        "the kind of device": device,
+    }
+
+
 def digest(*facts: object) -> str:
     """Short, for a `Provenance`."""
     return derive_key(json.dumps(facts, default=str, sort_keys=True)).hex()[:32]

@@ -95,7 +95,7 @@ def _band(deployed: Deployed, table: str) -> Band:
     model = deployed.model
     layers = (str(n) for n, letter in enumerate(model.pattern) if letter in TABLE_LETTERS[table])
     tiles = tuple(_tiles(deployed, table))
-    row_bytes = sum(ITEM_BYTES[t.dtype] * t.shape[0] * t.shape[1] * t.shape[2] for t in tiles)
+    row_bytes = sum(tile.size_bytes for tile in tiles)
     return Band(tuple(layers), (Lanes(1, row_bytes),), tiles)
 
 

@@ -1,8 +1,8 @@
 """One lookup under our own keys and under each sibling's.
 
-The searches advance in step and share each round trip, so a miss waits no longer than it would with
-no sibling. A sibling's keys are hashed only as far as something is stored under them. Of the
-searches that find a prefix in a tier, only the deepest reads it.
+The searches advance in step and share each round trip. A sibling's keys are hashed only as far as
+something is stored under them. Of the searches that find a prefix in a tier, only the deepest reads
+it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -96,8 +96,8 @@ def deepest(own: Hit, siblings: Sequence[SiblingSearch], above: int) -> Hit:
     """`own`, or a sibling's hit if that is deeper. Its `resident_chunks` are always our own."""
     hits = [own, *(search.hit() for search in siblings)]
     hit = replace(own, matched_tokens=max(each.matched_tokens for each in hits))
-    best = max(siblings, key=lambda search: search.position, default=None)
-    if best is None or best.position <= max(own.position, above):
+    best = max(siblings, key=lambda search: search.position)
+    if best.position <= max(own.position, above):
         return replace(hit, is_cut_short=any(each.is_cut_short for each in hits))
     return replace(
         best.hit(),

@@ -8,7 +8,7 @@ import torch
 from sglang.srt.runtime_context import get_exec, get_model
 from sglang.srt.utils import is_cpu
 
-from vllm_kvplug.connector.portable import digest, read_config_files
+from vllm_kvplug.connector.portable import digest, model_facts, read_config_files
 from vllm_kvplug.engines.sglang.identity import model_folder, model_settings
 from vllm_kvplug.errors import GeometryError
 from vllm_kvplug.models import portability
@@ -57,11 +57,7 @@ def provenance_of(
     return Provenance(
         portability.SGLANG,
         sglang.__version__,
-        facts={
-            "the model's config files": digest(files),
-            "the model's dtype": str(model_config.dtype),
-            "the kind of device": device.type,
-        },
+        facts=model_facts(files, model_config.dtype, device.type),
         version_facts=version_facts,
         default_state_dtype=served.state.dtype if served.state else "",
         stays_in_version="versions of SGLang have not been compared",

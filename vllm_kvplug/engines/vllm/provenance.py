@@ -7,7 +7,7 @@ import vllm
 from vllm import envs
 from vllm.platforms import current_platform
 
-from vllm_kvplug.connector.portable import digest, read_config_files
+from vllm_kvplug.connector.portable import digest, model_facts, read_config_files
 from vllm_kvplug.engines.vllm import compat
 from vllm_kvplug.engines.vllm.identity import model_folder, model_settings
 from vllm_kvplug.errors import GeometryError
@@ -50,11 +50,7 @@ def provenance_of(vllm_config: Any, served: Model, weights: Sequence[Key]) -> Pr
     return Provenance(
         portability.VLLM,
         vllm.__version__,
-        facts={
-            "the model's config files": digest(files),
-            "the model's dtype": str(model.dtype),
-            "the kind of device": device,
-        },
+        facts=model_facts(files, model.dtype, device),
         engine_facts={flag: digest(value) for flag, value in flags.items()},
         version_facts={"the model's settings": digest(model_settings(model))},
         drafter=_drafter(vllm_config, weights),
